@@ -1,4 +1,4 @@
-"""A Dask worker's work as the host of one device, whose home is the worker's own $GRT_HOME."""
+"""Does a Dask worker's work as the host of one device, whose home is the worker's own $GRT_HOME."""
 
 import contextlib
 import weakref
@@ -51,7 +51,7 @@ def take_over(manifest: bytes) -> "SealedReplica":
 
 
 def _require_unused(manifest: bytes) -> tuple[Home, str]:
-    """Waiting for the TEE would take the thread on which this worker runs the other command's tasks."""
+    """Refuses a TEE that is in use. Waiting would take the thread that runs the other command's tasks."""
     key = Home.locate(), parse_manifest(manifest).digest()
     if (other := _taken.get(key)) and other.is_attached:
         raise InputError("another command is using this job's TEE; wait for that, or interrupt it")
@@ -155,9 +155,9 @@ class SealedReplica:
         while isinstance(event, NeedsShare):
             piece, rests[event.index] = rests[event.index][:size], rests[event.index][size:]
             event = self._advance(piece)
-        events = []
+        events: list[JobEvent] = []
         if isinstance(event, StepTrained):
-            events.append(self._event)
+            events.append(event)
             self._advance()
         return Events(events, isinstance(self._event, CheckpointBytes | ResultBytes))
 

@@ -1,4 +1,4 @@
-"""The functions that a `Team` runs on Dask's workers, where they find the replicas that those hold.
+"""Holds the functions that a `Team` runs on Dask's workers, where they find the replicas that those hold.
 
 They return grt's errors rather than raise them, since Dask would log each as a crash, and fail every other
 device's task that depends on it.
@@ -39,13 +39,12 @@ def attempt(function: Callable[..., _Result], *arguments: Any) -> _Result | Erro
 
 
 def install(_actor: object, key: bytes, make: Callable[..., object], *arguments: Any) -> None:
-    """The actor is given only so that this task waits for it."""
+    """Makes a holder's replica. The actor is given only so that this task waits for it."""
     _holders[key].replica = make(*arguments)
 
 
 def call(key: bytes, method: Callable[..., _Result], *arguments: Any) -> _Result:
-    holder = _holders.get(key)
-    if holder is None or holder.replica is None:
+    if not (holder := _holder_of(key)):
         raise _restarted()
     with holder.lock:
         return method(holder.replica, *arguments)
@@ -53,8 +52,7 @@ def call(key: bytes, method: Callable[..., _Result], *arguments: Any) -> _Result
 
 def produce(key: bytes, turn: int, method: Callable[[Any, int, Any], Any], index: int, source: Any) -> Any:
     """Returns one part of this turn, or None if the replica is past that turn or has failed."""
-    holder = _holders.get(key)
-    if holder is None or holder.replica is None:
+    if not (holder := _holder_of(key)):
         return None
     with holder.lock:
         if holder.turn != turn or holder.failure:
@@ -70,8 +68,7 @@ def consume(
     key: bytes, turn: int, method: Callable[[Any, Sequence[Any]], _Result], *parts: Any
 ) -> tuple[_Result] | Error | None:
     """Returns the outcome of this turn, now or from before, or None if it still lacks a part."""
-    holder = _holders.get(key)
-    if holder is None or holder.replica is None:
+    if not (holder := _holder_of(key)):
         return _restarted()
     with holder.lock:
         if holder.turn == turn and not holder.failure and all(part is not None for part in parts):
@@ -80,6 +77,12 @@ def consume(
             if isinstance(holder.outcome, Error):
                 holder.failure = holder.outcome
         return holder.failure or ((holder.outcome,) if holder.turn > turn else None)
+
+
+def _holder_of(key: bytes) -> Holder | None:
+    """Returns None if this worker has no such replica, as after a restart."""
+    holder = _holders.get(key)
+    return holder if holder and holder.replica is not None else None
 
 
 def _restarted() -> TeeDied:

@@ -16,7 +16,7 @@ _ROLL_CALL_SECONDS = 0.5  # Dask lets a task wait for ever for its worker, so a 
 
 
 class Team:
-    """A *replica* is an object that lives on one device's worker from one task to the next."""
+    """The workers of a job's devices. A *replica* is an object that lives on one from task to task."""
 
     def __init__(self, client: Any, workers: Mapping[str, str], warn: Callable[[str], None]) -> None:
         """`workers` has the address of each device's worker, by the device's id."""

@@ -14,7 +14,7 @@ from grt.errors import InputError, TrustError
 from grt.sealed import plaintext
 from grt.sealed.manifests import parse_manifest, require_training
 from grt.training.architecture import derive_from
-from grt.training.derivation import Derived
+from grt.training.derivation import StepGraph
 from grt_trust.jobs.manifest import ModelCard, OpenWeights
 
 UNCHECKED = (
@@ -66,7 +66,7 @@ def check_step(manifest: bytes, architecture: bytes) -> str:
     )
 
 
-def _open_weights(derived: Derived) -> OpenWeights:
+def _open_weights(derived: StepGraph) -> OpenWeights:
     positions, digest = [], hashlib.sha256()
     for position, read in enumerate(derived.split.weight_readers()):
         with contextlib.suppress(InputError):  # It needs a tensor whose values are withheld.
@@ -75,7 +75,7 @@ def _open_weights(derived: Derived) -> OpenWeights:
     return OpenWeights(tuple(positions), digest.hexdigest())
 
 
-def _first_difference(card: ModelCard, derived: Derived, open_weights: OpenWeights | None) -> str | None:
+def _first_difference(card: ModelCard, derived: StepGraph, open_weights: OpenWeights | None) -> str | None:
     draft = plaintext.draft_card(card.owner, derived.split, derived.stages, derived.recipe)
     wanted = msgspec.structs.replace(draft, open_weights=open_weights)
     return next((noun for key, noun in _PARTS.items() if getattr(card, key) != getattr(wanted, key)), None)

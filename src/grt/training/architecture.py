@@ -21,7 +21,7 @@ from grt.errors import InputError
 from grt.model.load.graph import OnnxGraph, read_graph
 from grt.model.load.initializers import Constant
 from grt.tensors.arrays import Array
-from grt.training.derivation import Derived, Trainee, derive
+from grt.training.derivation import StepGraph, Trainee, derive
 from grt_trust.jobs.documents import in_plain_words
 from grt_trust.jobs.manifest import Recipe
 
@@ -46,7 +46,7 @@ class _StepSettings(_Version, forbid_unknown_fields=True):
 
 
 class DerivedStep(NamedTuple):
-    derived: Derived
+    derived: StepGraph
     trained: dict[str, Shape]
 
 

@@ -15,8 +15,8 @@ from client_tee.protocol.example_layout import is_narrower, widened
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath
 from grt.tensors.arrays import Array, canonical, is_float, listing, little_endian
-from grt.training.array_streams import cifar_columns, npz_columns
 from grt.training.hold_out import Share, is_held_out, parse_share
+from grt.training.readers.array_streams import cifar_columns, npz_columns
 from grt.training.readers.arrays import array_examples, named_columns
 from grt.training.readers.class_names import ClassNames
 from grt.training.readers.examples import DataFile, ExampleKind, Examples, ValueType, name_list
@@ -46,7 +46,7 @@ MAX_EXAMPLES = (1 << 32) - 1
 _BLOCK_ELEMENTS = 1 << 20
 
 
-class _Part(NamedTuple):
+class _OpenedSource(NamedTuple):
     title: str
     examples: Examples
     first_record: int  # in the whole set
@@ -72,13 +72,13 @@ class Dataset:
         names = ClassNames(kind)
         for source in sources:
             names.declare(name_list(source.classes) if isinstance(source, DataFile) else ())
-        self._parts: list[_Part] = []
+        self._parts: list[_OpenedSource] = []
         records = 0
         for source in sources:
             title, examples = _open(source, kind, names)
             if not examples.records:
                 raise InputError(f"{title} holds no examples; give data with at least one")
-            self._parts.append(_Part(title, examples, records))
+            self._parts.append(_OpenedSource(title, examples, records))
             records += examples.records
         names.settle()
         self.class_names = names.names  # in the model's order, unless the labels are numbers
@@ -157,7 +157,7 @@ class Dataset:
                     whole[start : filled[side]] = array[chosen]
         return arrays
 
-    def _masks(self, part: _Part, count: int) -> Iterator[Array]:
+    def _masks(self, part: _OpenedSource, count: int) -> Iterator[Array]:
         """Yields whether each example is held out. All those that one record makes are on the same side."""
         pieces, total = part.examples.pieces, part.size
         ends = None if pieces is None else pieces.cumsum(dtype=np.uint32)

@@ -54,13 +54,13 @@ class Trainee(NamedTuple):
     has_weights: bool = True  # If not, only the stored tensors that decide the skeleton are read.
 
 
-class Derived(NamedTuple):
+class StepGraph(NamedTuple):
     recipe: Recipe  # with its number of classes
     split: GraphSplit
     stages: tuple[Stage, ...]
 
 
-def derive(trainee: Trainee, recipe: Recipe, fused: bool = False) -> Derived:
+def derive(trainee: Trainee, recipe: Recipe, fused: bool = False) -> StepGraph:
     """Returns the step. A `fused` one has a single entry point, and is the one that release 0.1 recorded."""
     try:
         derivation = _Derivation(trainee, recipe)
@@ -103,7 +103,7 @@ class _Derivation:
             self._loss.field, self._loss.dtype, self._loss.truth_shape(self._prediction)
         )
 
-    def in_stages(self) -> Derived:
+    def in_stages(self) -> StepGraph:
         settings, moments = self._optimiser_inputs(SETTING_NAMES)
         terms = self._loss.terms(self._prediction, self._truth)
         sums = [_sum_of_all(terms.losses), _sum_of_all(terms.counted), self._state.constant([1])]
@@ -128,7 +128,7 @@ class _Derivation:
         )
         return self._finish(results, stages)
 
-    def fused(self) -> Derived:
+    def fused(self) -> StepGraph:
         """Recordings of it are kept, so its nodes and their order can never change."""
         mean_loss = _fused_cross_entropy if self._recipe.classes else _fused_squared_error
         loss, output_gradient = mean_loss(self._prediction, self._truth)
@@ -173,7 +173,7 @@ class _Derivation:
         inputs = self._builder.inputs
         return tuple(edge.name for edge in inputs[: inputs.index(self._state.edge)])
 
-    def _finish(self, results: Mapping[str, Symbol], stages: tuple[Stage, ...]) -> Derived:
+    def _finish(self, results: Mapping[str, Symbol], stages: tuple[Stage, ...]) -> StepGraph:
         outputs = [(name, symbol.edge) for name, symbol in results.items()]
         entries = [stage.results for stage in stages]
         split = GraphSplit(
@@ -184,7 +184,7 @@ class _Derivation:
             entries,
             check_indices=self._trainee.has_weights,
         )
-        return Derived(self._recipe, split, stages)
+        return StepGraph(self._recipe, split, stages)
 
     def _input(self, name: str, dtype: str, shape: Shape) -> Symbol:
         """Adds an input to the step."""

@@ -15,7 +15,10 @@ _GRADIENT, _UPDATE, _EVALUATION = range(3)
 
 
 class LoadedStep:
-    """A batch is given as an array for each field, and its number in the plan, which seeds its Dropout."""
+    """A step in a TEE.
+
+    A batch is given as an array for each field, and its number in the plan, which seeds its Dropout.
+    """
 
     def __init__(self, tee: Tee, step: TrainingStep, plan: Plan, recording: Recording) -> None:
         self._tee, self._seed, self._weights_size = tee, plan.seed, step.initial.nbytes

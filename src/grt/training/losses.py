@@ -16,15 +16,15 @@ from grt.tensors.arrays import shape_text
 from grt.training.autodiff.forward_node import ForwardNode
 from grt.training.autodiff.gradients import softmax_axes
 from grt.training.autodiff.symbols import Symbol, concat
+from grt.training.wiring import RESHAPES
 from grt_trust.jobs.training_manifest import IGNORED_LABEL
 
 LABELS, TARGETS = "labels", "targets"
 
 _MAX_CLASSES = 1 << 24  # a float32 holds every integer up to this
-_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
-class Terms(NamedTuple):
+class LossTerms(NamedTuple):
     """A loss on one batch. The first three have an element for each label or target."""
 
     losses: Symbol
@@ -53,9 +53,9 @@ class Loss:
     def truth_shape(self, prediction: Symbol) -> Shape:
         return prediction.shape
 
-    def terms(self, prediction: Symbol, truth: Symbol) -> Terms:
+    def terms(self, prediction: Symbol, truth: Symbol) -> LossTerms:
         error = prediction - truth
-        return Terms(error * error, _filled(error, 0), _filled(error, 1), error * 2)
+        return LossTerms(error * error, _filled(error, 0), _filled(error, 1), error * 2)
 
 
 class BinaryCrossEntropy(Loss):
@@ -66,10 +66,10 @@ class BinaryCrossEntropy(Loss):
         node = _last_operator(output)
         return node.x.reshape(*output.shape) if node and node.op == "Sigmoid" else output
 
-    def terms(self, prediction: Symbol, truth: Symbol) -> Terms:
+    def terms(self, prediction: Symbol, truth: Symbol) -> LossTerms:
         losses = prediction.op("Relu") - prediction * truth + (-prediction.op("Abs")).op("Softplus")
         correct = (prediction > 0).op("Xor", truth > 0.5).where(0, 1)
-        return Terms(losses, correct, _filled(losses, 1), prediction.op("Sigmoid") - truth)
+        return LossTerms(losses, correct, _filled(losses, 1), prediction.op("Sigmoid") - truth)
 
 
 class CrossEntropy(Loss):
@@ -107,7 +107,7 @@ class CrossEntropy(Loss):
         batch, *rest = (size for axis, size in enumerate(prediction.shape) if axis != self._axis(prediction))
         return (batch, *rest) if math.prod(rest) > 1 else (batch,)
 
-    def terms(self, prediction: Symbol, truth: Symbol) -> Terms:
+    def terms(self, prediction: Symbol, truth: Symbol) -> LossTerms:
         axis, classes = self._axis(prediction), self.classes(prediction)
         before, after = prediction.shape[:axis], prediction.shape[axis + 1 :]
         labels = truth.reshape(*before, 1, *after)
@@ -123,7 +123,7 @@ class CrossEntropy(Loss):
             "Equal", logs.constant(np.arange(classes).reshape(classes, *(1 for _ in after)))
         )
         gradient = ignored.where(0, logs.op("Exp") - is_label.where(1))
-        return Terms(ignored.where(0, -chosen), correct, ignored.where(0, 1), gradient)
+        return LossTerms(ignored.where(0, -chosen), correct, ignored.where(0, 1), gradient)
 
     def _axis(self, prediction: Symbol) -> int:
         return self.axis % prediction.rank
@@ -150,6 +150,6 @@ def _filled(like: Symbol, value: float) -> Symbol:
 def _last_operator(output: Symbol) -> ForwardNode | None:
     """Returns the node that computes the output's values, whatever their shape."""
     edge = output.edge
-    while edge.node and edge.node.op in _VIEWS:
+    while edge.node and edge.node.op in RESHAPES:
         edge = edge.node.edges()[0]
     return ForwardNode(output.builder, edge.node, edge) if edge.node else None

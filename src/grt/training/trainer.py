@@ -49,13 +49,13 @@ class Trainer:
     ) -> None:
         plan = checked(plan)
         self._step = step
-        shares = [hold_out] * len(data) if isinstance(hold_out, str | int | float) else hold_out
-        if len(shares) != len(data):
-            raise InputError(f"`hold_out` has {len(shares)} shares for {len(data)} data sets; give one each")
+        held = [hold_out] * len(data) if isinstance(hold_out, str | int | float) else hold_out
+        if len(held) != len(data):
+            raise InputError(f"`hold_out` has {len(held)} shares for {len(data)} data sets; give one each")
         kind = ExampleKind(step.fields, step.recipe.classes, step.recipe.loss, step.tokeniser)
         sets = [
             Dataset(sources if isinstance(sources, list) else [sources], kind, share)
-            for sources, share in zip(data, shares, strict=True)
+            for sources, share in zip(data, held, strict=True)
         ]
         sizes = [*(each.count - each.held_out for each in sets), *(0 for _ in held_out)]
         sets += [Dataset([source], kind) for source in held_out]
@@ -93,8 +93,8 @@ class Trainer:
         """Takes the steps that are left, and yields the loss of each."""
         loss = 0.0
         for each in self._loop.rounds_from(self.done):
-            batches = ((self._examples(batch), batch.number) for batch in each.batches)
             if each.settings is not None:
+                batches = ((self._examples(batch), batch.number) for batch in each.batches)
                 loss = self._loaded.take(batches, each.settings)
             else:
                 for batch in each.batches:

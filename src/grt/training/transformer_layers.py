@@ -17,7 +17,7 @@ NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization", "Instan
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 WAVES = ("Sin", "Cos")  # What these make of constants and positions is a position encoding.
 
-_RECURRENT = ("RNN", "GRU", "LSTM")
+RECURRENT = ("RNN", "GRU", "LSTM")
 _RECURRENT_WEIGHTS_AT = (1, 2, 3, 7)
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf")
 _POSITION_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
@@ -56,7 +56,7 @@ class TransformerLayers:
                 node.op_type in (*NORMS, *WAVES) or self._divides_by_deviation(node)
             ):
                 return True
-            if results & self._varying and node.op_type in (*NORMS, *_RECURRENT, "Gather", "Einsum"):
+            if results & self._varying and node.op_type in (*NORMS, *RECURRENT, "Gather", "Einsum"):
                 vectors = [node.input[position] for position in self.vector_positions(node)]
                 if any(map(is_trainable, [*self.weights(node), *vectors])):
                     return True
@@ -102,7 +102,7 @@ class TransformerLayers:
         """Returns the stored tables, tokens and matrices that a node reads, other than a dense layer's."""
         if node.op_type == "Gather":
             return [table] if (table := self._table(node)) else []
-        if node.op_type in _RECURRENT:  # an exporter slices and joins them, to reorder the gates
+        if node.op_type in RECURRENT:  # an exporter slices and joins them, to reorder the gates
             given = [name for position, name in enumerate(node.input) if position in _RECURRENT_WEIGHTS_AT]
             parts = (part for name in given for part in self._wiring.before(name, _rearranges))
             return [part for part in parts if self._parameter(part) == part]

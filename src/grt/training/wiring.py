@@ -6,7 +6,8 @@ from onnx import GraphProto, NodeProto
 
 from grt.model.load.nodes import domain_of
 
-VIEWS = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")  # These keep the order of the values.
+VIEWS = (*RESHAPES, "Transpose")
 # These also pass on the values of their first input: all or some, once or several times.
 COPIES = (*VIEWS, "Cast", "CastLike", "Dropout", "Expand", "Tile", "Slice", "Split")
 

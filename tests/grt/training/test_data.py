@@ -15,7 +15,7 @@ import grt
 from client_tee.protocol.example_layout import ExampleLayout
 from grt.sealed import SealedData, SealedModel, new_training_manifest
 from grt.training import Trainer, TrainingStep
-from grt.training.array_streams import npy_column, npz_columns
+from grt.training.readers.array_streams import npy_column, npz_columns
 from grt_trust.errors import Malformed
 from grt_trust.jobs.sealed_streams import ExampleCipher
 from grt_trust.jobs.training_manifest import Storage, example_fields
@@ -55,7 +55,7 @@ def as_the_tee_sees(party, data, position):
 @pytest.mark.parametrize("kind", ["npz", "compressed", "fortran", "npy", "bin"])
 def test_bytes_are_sealed_as_bytes_in_a_fraction_of_their_size(world, pictures, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("grt.training.datasets._BLOCK_ELEMENTS", 1 << 16)
-    monkeypatch.setattr("grt.training.array_streams._PASS_SIZE", 1 << 20)
+    monkeypatch.setattr("grt.training.readers.array_streams._PASS_SIZE", 1 << 20)
     x, y = np.resize(np.arange(251, dtype="u1"), (2000, 3, 32, 32)), np.arange(2000) % 10
     source = saved(tmp_path, kind, x, y)
     tracemalloc.start()
@@ -130,7 +130,7 @@ def test_blocks_add_up_to_what_numpy_saved(tmp_path_factory, array, order, count
     np.save(folder / "it.npy", array)
     np.savez_compressed(folder / "it.npz", x=array)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("grt.training.array_streams._PASS_SIZE", 64)
+        patch.setattr("grt.training.readers.array_streams._PASS_SIZE", 64)
         for column in (npy_column(str(folder / "it.npy")), npz_columns(str(folder / "it.npz"))["x"]):
             np.testing.assert_array_equal(np.concatenate(list(column.blocks(count))), array)
 

@@ -12,7 +12,7 @@ from grt.training.autodiff.symbols import Symbol
 _PROBABILITIES = 3  # both the position of that output, and the qk_matmul_output_mode that selects them
 
 
-class Attention:
+class AttentionForm:
     """One Attention, with any mask, cache, cap or groups of heads. Among frozen layers it stays as it is."""
 
     def __init__(self, node: ForwardNode) -> None:

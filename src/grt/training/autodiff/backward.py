@@ -30,7 +30,8 @@ from grt.training.autodiff import (
 from grt.training.autodiff.forward_node import ForwardNode, Gradients, JointRule, Rule
 from grt.training.autodiff.symbols import Symbol
 from grt.training.autodiff.training_forms import FORMS, TrainingForm, TrainingMode
-from grt.training.autodiff.untrained_weights import LAYERS, WAVES, holds_unfrozen_weights, possible_weights
+from grt.training.autodiff.untrained_weights import LAYERS, holds_unfrozen_weights, possible_weights
+from grt.training.transformer_layers import WAVES
 
 RULES: dict[str, Rule] = {
     **gradients.RULES,

@@ -1,7 +1,7 @@
 """Writes the forward pass and the gradients of BatchNormalization in training mode.
 
 Unlike other operators, it computes something else in training than in inference, so `backward` replaces each
-such node with a `BatchNorm`. As in PyTorch, the running variance is unbiased.
+such node with a `BatchNormForm`. As in PyTorch, the running variance is unbiased.
 """
 
 from gpustack.skeleton import UnsupportedOperator
@@ -10,7 +10,7 @@ from grt.training.autodiff.forward_node import ForwardNode, Gradients
 from grt.training.autodiff.symbols import Symbol
 
 
-class BatchNorm:
+class BatchNormForm:
     """One BatchNormalization. It uses the batch's statistics, unless its running ones are frozen."""
 
     def __init__(self, node: ForwardNode, updated: dict[Edge, Symbol]) -> None:

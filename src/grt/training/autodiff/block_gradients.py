@@ -4,7 +4,7 @@ from grt.training.autodiff.forward_node import ForwardNode, Gradients
 from grt.training.autodiff.symbols import Symbol
 
 
-class BlockProduct:
+class BlockProductForm:
     """A product with a frozen, quantised matrix.
 
     Inference may round the inputs to bytes. Training does not, since a rounding has no gradient.

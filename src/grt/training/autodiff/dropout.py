@@ -11,7 +11,7 @@ from grt.training.autodiff.symbols import Symbol
 _DEFAULT_RATIO = 0.5
 
 
-class Dropout:
+class DropoutForm:
     """One Dropout. Unless it is `active` it stays as it is, which is the identity."""
 
     def __init__(self, node: ForwardNode, active: bool) -> None:

@@ -13,6 +13,7 @@ from gpustack.compiler.dtypes import LARGEST_FLOAT
 from gpustack.compiler.operators.indexing import sliced
 from grt.training.autodiff.forward_node import ForwardNode, Rule
 from grt.training.autodiff.symbols import Symbol
+from grt.training.wiring import RESHAPES
 
 
 def _unbroadcast(node: ForwardNode, *gradients: Symbol) -> list[Symbol]:
@@ -176,9 +177,7 @@ _OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
     "Softmax": _softmax,
     "LogSoftmax": lambda node, g: g - node.y.op("Exp") * g.sum(softmax_axes(node)),
     **dict.fromkeys(_REDUCTIONS, _reduction),
-    **dict.fromkeys(
-        ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda node, g: g.reshape(*node.x.shape)
-    ),
+    **dict.fromkeys(RESHAPES, lambda node, g: g.reshape(*node.x.shape)),
     "Transpose": _transpose,
     "Slice": _slice,
 }

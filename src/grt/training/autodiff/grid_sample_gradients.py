@@ -73,10 +73,8 @@ def grid_sample(node: ForwardNode, g: Symbol) -> Gradients:
         offsets = offsets.op("Mul", length) + taps.positions
     every_tap = (batch, channels, *offsets.shape[2:])
     indices = offsets.reshape(batch, 1, -1).expand((batch, channels, offsets.count // batch))
-    images, g = (
-        node.x.reshape(batch, channels, math.prod(lengths)),
-        g.reshape(batch, channels, *single, points),
-    )
+    images = node.x.reshape(batch, channels, math.prod(lengths))
+    g = g.reshape(batch, channels, *single, points)
     shares = functools.reduce(operator.mul, (taps.weights for taps in axes), g).reshape(*indices.shape)
     of_images = g.zeros(images.shape).op("ScatterElements", indices, shares, axis=2, reduction="add")
 

@@ -35,7 +35,7 @@ def _gather_nd(node: ForwardNode, g: Symbol) -> Gradients:
     tuples = indices.reshape(math.prod(indices.shape[:-1]), indices.shape[-1])
     # ScatterND has no batch axes, so each tuple starts with the number of its batch.
     numbers = np.arange(shape[0]).repeat(tuples.shape[0] // shape[0]).reshape(-1, 1)
-    tuples = Symbol(g.builder, g.builder.literal(numbers)).op("Concat", tuples, axis=1)
+    tuples = g.indices(numbers).op("Concat", tuples, axis=1)
     updates = g.reshape(tuples.shape[0], *shape[tuples.shape[1] :])
     return [g.zeros(shape).op("ScatterND", tuples, updates, reduction="add").reshape(*x.shape)]
 

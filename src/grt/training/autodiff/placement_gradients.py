@@ -91,7 +91,7 @@ def columns_to_image(node: ForwardNode, g: Symbol) -> Gradients:
         )
         places = (places[:, None, :, None] * length + own[:, None]).reshape(len(places) * axis.size, -1)
     padded = g.pad_to([axis.before for axis in axes], lengths).reshape(*g.shape[:2], math.prod(lengths))
-    return [padded.op("Gather", Symbol(g.builder, g.builder.literal(places)), axis=2).reshape(*node.x.shape)]
+    return [padded.op("Gather", g.indices(places), axis=2).reshape(*node.x.shape)]
 
 
 RULES: dict[str, Rule] = {

@@ -128,9 +128,9 @@ class _LstmCell:
 
     def _input_and_forget(self, input_sum: Symbol, forget_sum: Symbol, memory: Symbol) -> tuple[Gate, Gate]:
         gate = self._gate(0, input_sum, memory)
-        return gate, Gate(1 - gate.value, gate.slope * 0) if self.coupled else self._gate(
-            2, forget_sum, memory
-        )
+        if self.coupled:
+            return gate, Gate(1 - gate.value, gate.slope * 0)
+        return gate, self._gate(2, forget_sum, memory)
 
     def _memory_by_doubling(self, sums: list[Symbol]) -> Symbol:
         """Solves `memory = kept * previous + added` with a parallel scan, in log2(steps) rounds."""

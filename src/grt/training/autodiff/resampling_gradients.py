@@ -46,7 +46,7 @@ def _spread_back(
     factors = np.zeros(table.shape)
     table[rows, sources - start] = readers
     factors[rows, sources - start] = np.bincount(pair_of_tap, weights[used])
-    gathered = g.op("Gather", Symbol(g.builder, g.builder.literal(table)), axis=axis)
+    gathered = g.op("Gather", g.indices(table), axis=axis)
     shares = g.constant(factors.reshape(table.shape + (1,) * len(after))).cast(g.dtype)
     summed = (gathered * shares).sum([axis])
     return _placed(summed.reshape(*before, count, *after), axis, start, length)

@@ -37,6 +37,10 @@ class Symbol:
         """Returns a float32 constant in the same graph."""
         return Symbol(self.builder, self.builder.literal(value, "float32"))
 
+    def indices(self, value: ArrayLike) -> Symbol:
+        """Returns an int64 constant in the same graph."""
+        return Symbol(self.builder, self.builder.literal(value))
+
     def known_number(self) -> float | None:
         """Returns the value of a constant that is one number, or else None."""
         if not self.edge.tensor.known or self.count != 1:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from grt.model.flatten.values import Edge
-from grt.training.autodiff.attention_gradients import Attention
-from grt.training.autodiff.batch_norm import BatchNorm
-from grt.training.autodiff.block_gradients import BlockProduct
-from grt.training.autodiff.dropout import Dropout
+from grt.training.autodiff.attention_gradients import AttentionForm
+from grt.training.autodiff.batch_norm import BatchNormForm
+from grt.training.autodiff.block_gradients import BlockProductForm
+from grt.training.autodiff.dropout import DropoutForm
 from grt.training.autodiff.forward_node import ForwardNode, Gradients
 from grt.training.autodiff.symbols import Symbol
 from grt.training.parameters import BATCH_NORM
@@ -40,8 +40,8 @@ class TrainingMode:
 
 
 FORMS: dict[str, Callable[[ForwardNode, TrainingMode], TrainingForm]] = {
-    BATCH_NORM: lambda node, mode: BatchNorm(node, mode.statistics),
-    "Attention": lambda node, mode: Attention(node),
-    "Dropout": lambda node, mode: Dropout(node, node.name in mode.nodes),
-    "BlockProduct": lambda node, mode: BlockProduct(node),
+    BATCH_NORM: lambda node, mode: BatchNormForm(node, mode.statistics),
+    "Attention": lambda node, mode: AttentionForm(node),
+    "Dropout": lambda node, mode: DropoutForm(node, node.name in mode.nodes),
+    "BlockProduct": lambda node, mode: BlockProductForm(node),
 }

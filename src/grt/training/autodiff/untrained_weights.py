@@ -9,21 +9,15 @@ from collections.abc import Callable
 from gpustack.compiler.topological_order import dependencies_first
 from grt.model.flatten.values import Edge, FlatNode
 from grt.training.parameters import WEIGHTS_AT
+from grt.training.transformer_layers import NORMS, RECURRENT, WAVES
 
 # The operators whose float constants are weights. Those of other operators that have a rule are not.
-LAYERS = frozenset(
-    (
-        *WEIGHTS_AT,
-        *("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"),
-        *("Einsum", "Gather", "RNN", "GRU", "LSTM"),
-    )
-)
-WAVES = ("Sin", "Cos")  # What these make of constants and positions is a position encoding.
+LAYERS = frozenset((*WEIGHTS_AT, *NORMS, *RECURRENT, "Einsum", "Gather"))
 
 
 def possible_weights(node: FlatNode) -> list[Edge]:
     """Returns a node's inputs, less a recurrent layer's initial states, which exporters store as zeros."""
-    inputs = [*node.inputs[:5], *node.inputs[7:]] if node.op in ("RNN", "GRU", "LSTM") else node.inputs
+    inputs = [*node.inputs[:5], *node.inputs[7:]] if node.op in RECURRENT else node.inputs
     return [edge for edge in inputs if isinstance(edge, Edge)]
 
 

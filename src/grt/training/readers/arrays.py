@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.tensors.arrays import Array, as_array, listing, shape_text
-from grt.training.array_streams import Column, array_column, npy_column
+from grt.training.readers.array_streams import Column, array_column, npy_column
 from grt.training.readers.examples import Examples, ValueType
 from grt_trust.jobs.manifest import NamedTensor
 

@@ -1,6 +1,7 @@
 """Defines what every reader is given, and what it returns."""
 
 import dataclasses
+import io
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -84,6 +85,17 @@ class Examples(NamedTuple):
     tokeniser: str | None = None  # its digest
 
 
+def changed_error(title: str) -> InputError:
+    """Returns the error for a source that differs between two passes over it."""
+    return InputError(f"{title} changed while it was being read; try again")
+
+
+def require_seekable(file: io.BufferedIOBase, path: str) -> None:
+    """Refuses a pipe, since every source is read more than once."""
+    if not file.seekable():
+        raise InputError(f"{path!r} is a pipe, which cannot be read twice; save it as a file")
+
+
 def in_blocks(
     title: str,
     examples: Iterable[Sequence[Array]],
@@ -93,7 +105,6 @@ def in_blocks(
     count: int,
 ) -> Iterator[list[Array]]:
     """Gathers single examples into blocks of `count`, and checks that there are still `total` of them."""
-    changed = InputError(f"{title} changed while it was being read; try again")
     stream = iter(examples)
     for start in range(0, total, count):
         size, filled = min(count, total - start), 0
@@ -106,7 +117,7 @@ def in_blocks(
                 array[filled] = values.reshape(-1)
             filled += 1
         if filled < size or (start + size == total and next(stream, None) is not None):
-            raise changed
+            raise changed_error(title)
         yield block
 
 

@@ -14,7 +14,7 @@ import msgspec
 from grt.errors import InputError
 from grt.files import reading
 from grt.tensors.arrays import listing
-from grt.training.readers.examples import MISSING_EXTRA
+from grt.training.readers.examples import MISSING_EXTRA, require_seekable
 from grt_trust.os.text import encoding_of, printable
 
 MAX_LINE = 16 << 20  # in characters
@@ -83,8 +83,7 @@ def shown(cell: object) -> str:
 @contextlib.contextmanager
 def _seekable(path: str) -> Iterator[io.BufferedIOBase]:
     with reading(path, "data") as file:
-        if not file.seekable():
-            raise InputError(f"{path!r} is a pipe, which cannot be read twice; save it as a file")
+        require_seekable(file, path)
         yield file
 
 

@@ -1,4 +1,4 @@
-"""Activation functions, under the names that config.json gives them."""
+"""Writes the activation functions, under the names that config.json gives them."""
 
 import math
 from collections.abc import Callable

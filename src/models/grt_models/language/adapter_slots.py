@@ -1,4 +1,4 @@
-"""Room in a model for an adapter whose values come later, as the one float32 input `adapter`.
+"""Makes room in a model for an adapter whose values come later, as the one float32 input `adapter`.
 
 For each module of the layout in turn, the vector holds A [rank, inputs] and then B [outputs, rank], row by
 row and in PEFT's own order of rows, with the scale folded into B. Zeros mean no adapter. The layout depends

@@ -24,13 +24,15 @@ _USUAL_CACHE_BYTES = 4 << 30  # Fewer slots are chosen if theirs would be larger
 
 def write_batch(g: OnnxWriter, network: Network, cache_type: str, chunk: int, slots: int | None) -> None:
     """Adds the entry point, for runs of up to `chunk` rows, and describes it in the model's metadata."""
-    family, decoding, answer_window, context = network
+    decoder, decoding, answer_window, context = network
     if slots is None:
-        token_bytes = 2 * family.layers * family.kept_heads * family.head_size * np.dtype(cache_type).itemsize
+        token_bytes = (
+            2 * decoder.layers * decoder.kept_heads * decoder.head_size * np.dtype(cache_type).itemsize
+        )
         room = _USUAL_CACHE_BYTES
         # A job needs secure memory for these caches too, and one that fitted in release 0.1 should still fit.
         # That release had no quantised weights, and took twice the room for those of half precision.
-        if g.outputs and not family.quantised:
+        if g.outputs and not decoder.quantised:
             room = min(room, g.weight_bytes)
         slots = min(max(room // (token_bytes * context), 1), _USUAL_SLOTS)
     if not 0 < slots <= MAX_SLOTS:
@@ -55,7 +57,7 @@ def write_batch(g: OnnxWriter, network: Network, cache_type: str, chunk: int, sl
             relative = g("Where", g("Greater", column(in_answer), 0), narrow, relative)
         return g("Add", g("Max", relative, 0), column(starts))
 
-    caches = CachedPass(g, family, cache_type, slots * context, "batch.")
+    caches = CachedPass(g, decoder, cache_type, slots * context, "batch.")
     x, state = caches.write(tokens, positions, g("Add", starts, positions), spans, context)
 
     rows, drawn_slots, answered, length, seed = fields("batch.draws", 5, slots, draw_count)
@@ -68,10 +70,10 @@ def write_batch(g: OnnxWriter, network: Network, cache_type: str, chunk: int, sl
         g("Concat", column(seed), column(length), axis=1),
         column(length),
         column(answered),
-        of_slots("batch.seen", family.words),
-        of_slots("batch.uses", family.words),
+        of_slots("batch.seen", decoder.words),
+        of_slots("batch.uses", decoder.words),
     )
-    drawn = decoding.sample_each(g, family.logits(g("Gather", x, rows)), family.words, draws)
+    drawn = decoding.sample_each(g, decoder.logits(g("Gather", x, rows)), decoder.words, draws)
     by_slot = g.output("batch.tokens", g("ScatterElements", np.zeros(slots, np.int64), drawn_slots, drawn))
     inputs = [f"batch.{name}" for name in ("counts", "rows", "draws", "sampling", "seen", "uses")]
     stage = {

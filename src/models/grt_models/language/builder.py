@@ -1,4 +1,4 @@
-"""Text generation as one ONNX model with two stages.
+"""Writes text generation as one ONNX model with two stages.
 
 *prefill* takes the prompt, a chunk at a time: `tokens`, their `count`, the `budget` of new ones, and the
 `sampling` settings with their `seed`. *decode* takes nothing, and gives one `token` each time until it is
@@ -18,7 +18,7 @@ import onnx
 from grt_models.language import definitions
 from grt_models.language.batch import write_batch
 from grt_models.language.cached_pass import CachedPass
-from grt_models.language.decoding import Step
+from grt_models.language.decoding import StageRun
 from grt_models.language.low_rank import AnyAdapter
 from grt_models.language.settings import UnsupportedModel
 from grt_models.language.sources import Network, open_network
@@ -57,7 +57,7 @@ def build_lazily(
     network = open_network(graph, source, context, quantise, at_most, adapter)
     cache = _cache_type(network, cache)
     if stages:
-        _Stages(graph, network, cache, LARGE_CHUNK, samples=True).write(stages)
+        _StageWriter(graph, network, cache, LARGE_CHUNK, samples=True).write(stages)
     if slots != 0:
         write_batch(graph, network, cache, LARGE_CHUNK, slots)
     return graph.to_lazy()
@@ -74,7 +74,7 @@ def export(
     """Builds a greedy model for one ONNX file. Unless its weights are quantised, any runtime can run it."""
     graph = OnnxWriter("language model")
     network = open_network(graph, source, context, quantise, at_most=False)
-    _Stages(graph, network, _cache_type(network, cache), CHUNK, samples=False).write(stages)
+    _StageWriter(graph, network, _cache_type(network, cache), CHUNK, samples=False).write(stages)
     if graph.weight_bytes > MAX_EXPORT:
         raise UnsupportedModel(
             f"the weights are above {MAX_EXPORT >> 20} MiB, which is too much for an ONNX file; "
@@ -92,14 +92,14 @@ def build(folder: Path, context: int = DEFAULT_CONTEXT, stages: Sequence[str] = 
 def _cache_type(network: Network, chosen: str | None) -> str:
     if chosen and chosen not in CACHE_TYPES:
         raise UnsupportedModel(f"the cache must be {' or '.join(CACHE_TYPES)}, not {chosen!r}")
-    return chosen or ("float16" if network.family.quantised else "float32")
+    return chosen or ("float16" if network.decoder.quantised else "float32")
 
 
-class _Stages:
+class _StageWriter:
     def __init__(self, graph: OnnxWriter, network: Network, cache: str, chunk: int, samples: bool) -> None:
         self._g = graph
-        self._family, self._decoding, self._answer_window, self._context = network
-        self._pass = CachedPass(graph, self._family, cache, self._context)
+        self._decoder, self._decoding, self._answer_window, self._context = network
+        self._pass = CachedPass(graph, self._decoder, cache, self._context)
         self._chunk, self._samples = min(chunk, self._context), samples
         self._position, self._next, self._left = (
             graph.input(name, np.int64, 1) for name in ("position", "next", "left")
@@ -121,9 +121,9 @@ class _Stages:
         return {"inputs": inputs, "state": self._outputs("prefill", state)}
 
     def _decode(self) -> dict[str, object]:
-        """It gives the token that it takes in, so that prefill gives none."""
+        """Writes the stage decode, which gives the token that it takes in, so that prefill gives none."""
         g = self._g
-        step = Step(self._next, 1, self._position, in_prompt=False)
+        step = StageRun(self._next, 1, self._position, in_prompt=False)
         x, state = self._forward(step)
         state |= self._choose(x, step) | {"left": g("Sub", self._left, 1)}
         stop, length, context = range(1, len(_ENDINGS) + 1)
@@ -139,12 +139,12 @@ class _Stages:
         return {"outputs": [token], "until": until, "endings": _ENDINGS, "state": feedback}
 
     def _score(self) -> dict[str, object]:
-        """A stage on its own, which gives the log-probability of the token in `targets` after each token."""
+        """Writes a stage that gives the log-probability of the token in `targets` after each token."""
         g = self._g
         step = self._chunk_of_prompt()
         x, state = self._forward(step)
         targets = g("Unsqueeze", g("Slice", g.input("targets", np.int64, self._chunk), [0], step.length), [1])
-        scores = g("GatherElements", g("LogSoftmax", self._family.logits(x)), targets, axis=1)
+        scores = g("GatherElements", g("LogSoftmax", self._decoder.logits(x)), targets, axis=1)
         outputs = [g.output("scores", g("Squeeze", scores, [1]))]
         return {
             "inputs": ["tokens", "count", "targets"],
@@ -152,15 +152,15 @@ class _Stages:
             "state": self._outputs("score", state | self._moved_on(step)),
         }
 
-    def _chunk_of_prompt(self) -> Step:
+    def _chunk_of_prompt(self) -> StageRun:
         g = self._g
         tokens, count = g.input("tokens", np.int64, self._chunk), g.input("count", np.int64, 1)
-        return Step(g("Slice", tokens, [0], count), count, self._position, in_prompt=True)
+        return StageRun(g("Slice", tokens, [0], count), count, self._position, in_prompt=True)
 
     def _outputs(self, stage: str, state: dict[str, str]) -> dict[str, str]:
         return {self._g.output(f"{stage}.{name}", value): name for name, value in state.items()}
 
-    def _forward(self, step: Step) -> tuple[str, dict[str, str]]:
+    def _forward(self, step: StageRun) -> tuple[str, dict[str, str]]:
         """Returns the last layer's result for each token, and the new caches."""
         g = self._g
         offsets = g("Slice", np.arange(self._chunk), [0], step.length) if step.in_prompt else 0
@@ -172,10 +172,10 @@ class _Stages:
 
         return self._pass.write(step.tokens, positions, positions, spans, widest)
 
-    def _choose(self, x: str, step: Step) -> dict[str, str]:
+    def _choose(self, x: str, step: StageRun) -> dict[str, str]:
         """Returns the state that follows from the last token's result, with the next token."""
         choose = self._decoding.sample if self._samples else self._decoding.choose_greedily
-        return choose(self._g, self._family.logits(x), self._family.words, step) | self._moved_on(step)
+        return choose(self._g, self._decoder.logits(x), self._decoder.words, step) | self._moved_on(step)
 
-    def _moved_on(self, step: Step) -> dict[str, str]:
+    def _moved_on(self, step: StageRun) -> dict[str, str]:
         return {"position": self._g("Add", self._position, step.length)}

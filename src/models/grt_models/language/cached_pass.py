@@ -12,7 +12,7 @@ class CachedPass(NamedTuple):
     """Each cache is an input with room for `capacity` tokens, whose name starts with `prefix`."""
 
     graph: OnnxWriter
-    family: Decoder
+    decoder: Decoder
     cache_type: str
     capacity: int
     prefix: str = ""
@@ -25,21 +25,21 @@ class CachedPass(NamedTuple):
         A token has one of the `positions` in its text, and one of the `places` in the caches. Given a window
         of up to `widest` tokens, `spans` returns the first place that each sees, and the one after its last.
         """
-        g, family = self.graph, self.family
+        g, decoder = self.graph, self.decoder
         spans = functools.cache(spans)
         state = {}
 
         def attend(number: int, queries: str, keys: str, values: str) -> str:
-            visible = spans(min(family.window(number) or widest, widest))
+            visible = spans(min(decoder.window(number) or widest, widest))
             names = f"{self.prefix}key.{number}", f"{self.prefix}value.{number}"
             for name, new in zip(names, (keys, values), strict=True):
-                cache = g.input(name, self.cache_type, family.kept_heads, self.capacity, family.head_size)
+                cache = g.input(name, self.cache_type, decoder.kept_heads, self.capacity, decoder.head_size)
                 state[name] = g("ai.grt.Remember", cache, new, places)
             caches = (state[name] for name in names)
-            mixed = g("ai.grt.Attend", queries, *caches, visible, scale=family.attention_scale(number))
-            return g("Reshape", mixed, [0, family.heads * family.head_size])
+            mixed = g("ai.grt.Attend", queries, *caches, visible, scale=decoder.attention_scale(number))
+            return g("Reshape", mixed, [0, decoder.heads * decoder.head_size])
 
-        x = family.embed(tokens, positions)
-        for number in range(family.layers):
-            x = family.layer(number, x, functools.partial(attend, number))
+        x = decoder.embed(tokens, positions)
+        for number in range(decoder.layers):
+            x = decoder.layer(number, x, functools.partial(attend, number))
         return x, state

@@ -1,11 +1,11 @@
-"""Which of a Hugging Face model's files hold its weights, and the tensors in them."""
+"""Finds the files that hold a Hugging Face model's weights, and the tensors in them."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
-from grt_models.language.tensors import BLOCK_TYPES, FLOAT_TYPES, Tensor, in_file
+from grt_models.language.tensors import BLOCK_TYPES, FLOAT_TYPES, StoredTensor, in_file
 
 Find = Callable[[str], Path | None]  # from a file's name to its path, if the model has such a file
 
@@ -24,8 +24,13 @@ PREFIXES = (
 _LENGTH_SIZE = 8  # A safetensors file starts with the length of its JSON header, in this many bytes.
 
 
+def in_folder(folder: Path) -> Find:
+    """Returns a function that finds the files of this folder."""
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
 def weight_files(find: Find, config: ModelSettings) -> list[Path]:
-    """The files that transformers would read: a single one if there is one, or else those in the index."""
+    """Returns the files that transformers would read: the single one, or else those in the index."""
     if chosen := config.get("transformers_weights"):
         path = _named_file(find, chosen, config.file)
     elif usual := find("model.safetensors") or find(f"model{_INDEX_SUFFIX}"):
@@ -56,9 +61,9 @@ def _named_file(find: Find, name: object, named_by: str) -> Path:
     return found
 
 
-def read_safetensors(files: Sequence[Path]) -> dict[str, Tensor]:
+def read_safetensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     """Returns the tensors in a model's shards, and reads only those that two shards hold."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     for file in files:
         for name, tensor in _tensors_in(file).items():
             first = tensors.setdefault(name, tensor)
@@ -68,7 +73,7 @@ def read_safetensors(files: Sequence[Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensors_in(path: Path) -> dict[str, Tensor]:
+def _tensors_in(path: Path) -> dict[str, StoredTensor]:
     """The library only validates the file, since it reads through a memory map, and has no bfloat16."""
     import safetensors
 
@@ -88,14 +93,14 @@ def _tensors_in(path: Path) -> dict[str, Tensor]:
 class Checkpoint:
     """A model's tensors by name. `described_by` names the file whose settings imply their shapes."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], described_by: str) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], described_by: str) -> None:
         self._tensors, self._described_by = tensors, described_by
         self.unused = dict.fromkeys(tensors)
 
     def find(self, name: str) -> str | None:
         return next(filter(self._tensors.__contains__, (prefix + name for prefix in PREFIXES)), None)
 
-    def tensor(self, name: str, *shape: int | None) -> Tensor:
+    def tensor(self, name: str, *shape: int | None) -> StoredTensor:
         """Returns a tensor that must have this shape, in which None stands for any size but zero."""
         if (key := self.find(name)) is None:
             raise UnsupportedModel(f"the model has no weight {name}; get a fresh copy")
@@ -112,7 +117,7 @@ class Checkpoint:
         self.unused.pop(key, None)
         return tensor
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, size: int) -> StoredTensor:
         """Returns a vector in single precision."""
         if (tensor := self.tensor(name, size)).type not in FLOAT_TYPES:
             raise UnsupportedModel(

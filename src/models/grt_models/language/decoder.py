@@ -18,7 +18,7 @@ from grt_models.language.families import Projections
 from grt_models.language.low_rank import AdaptedMatrix, AnyAdapter, LowRank, NewAdapter, Rows
 from grt_models.language.peft_files import Module
 from grt_models.language.rope import Rope
-from grt_models.language.tensors import Array, Tensor
+from grt_models.language.tensors import Array, StoredTensor
 from grt_models.language.weights import Matrix, Projection, Weights
 from grt_models.onnx_writer import OnnxWriter
 
@@ -56,7 +56,7 @@ class _Part(NamedTuple):
     rows: Rows
 
 
-class _Parts(NamedTuple):
+class _LayerParts(NamedTuple):
     attention_in: list[_Part]
     attention_out: list[_Part]
     mlp_in: list[_Part]
@@ -164,13 +164,13 @@ class Decoder:
         return cosines, g("Mul", sines, np.array([[-1], [1]], np.float32))
 
     def _turned(self, x: str, rope: Rope) -> str:
-        """Rotary positions. With a head's halves on an axis of their own, swapping them is only a view."""
+        """Applies rotary positions. A head's halves get an axis, so that swapping them is only a view."""
         g, (cosines, sines) = self._g, self._turns[rope]
         halves = g("Reshape", x, [0, 0, 2, -1])
         swapped = g("Slice", halves, [1], [-3], [2], [-1])
         return g("Reshape", g("Add", g("Mul", halves, cosines), g("Mul", swapped, sines)), [0, 0, -1])
 
-    def _find_parts(self, number: int) -> _Parts:
+    def _find_parts(self, number: int) -> _LayerParts:
         names, width = self._family.names, self._design.width
         original = self._family.original_names or names
 
@@ -191,14 +191,14 @@ class Decoder:
         sizes = [count * self.head_size for count in (self.heads, self.kept_heads, self.kept_heads)]
         mlp_out = find("mlp", names.mlp_out, width, None)
         inner_sizes = [mlp_out.weight.shape[1]] * (2 if self._family.gated else 1)
-        return _Parts(
+        return _LayerParts(
             named(find_several("attention_in", names.attention_in, sizes), *original.attention_in),
             named([find("attention_out", names.attention_out, width, sizes[0])], original.attention_out),
             named(find_several("mlp", names.mlp_in, inner_sizes), *original.mlp_in),
             named([mlp_out], original.mlp_out),
         )
 
-    def _layer_of(self, number: int, parts: _Parts) -> _Layer:
+    def _layer_of(self, number: int, parts: _LayerParts) -> _Layer:
         names = self._family.names
         prefix = f"{names.layer}.{number}."
         return _Layer(
@@ -269,7 +269,7 @@ class Decoder:
         )
         return lambda x: g("LayerNormalization", x, scale, bias, epsilon=self._design.epsilon)
 
-    def _norm_scale(self, stored: Tensor) -> Array:
+    def _norm_scale(self, stored: StoredTensor) -> Array:
         return stored.read() + np.float32(self._family.norm_offset)
 
     def _rms_norm(self, scale: str, x: str) -> str:

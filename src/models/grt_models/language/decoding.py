@@ -1,4 +1,4 @@
-"""How the next token is chosen from the logits, by the model's generation settings and the request's."""
+"""Chooses the next token from the logits, by the model's generation settings and the request's."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ _NOT_BUILT: dict[str, object] = {
 WAY_OUT = "to generate without it, remove it from that file in a folder that holds the model"
 
 
-class Step(NamedTuple):
+class StageRun(NamedTuple):
     """One run of a stage, which takes `length` tokens at `position`."""
 
     tokens: str
@@ -69,7 +69,7 @@ class Decoding:
         overridden = "min_new_tokens" in settings.values
         self._least_total = 0 if overridden else settings.integer("min_length", 0, least=0)
 
-    def choose_greedily(self, g: OnnxWriter, logits: str, words: int, step: Step) -> dict[str, str]:
+    def choose_greedily(self, g: OnnxWriter, logits: str, words: int, step: StageRun) -> dict[str, str]:
         """Returns the likeliest token as `next`, and the new values of the state that choosing it needs."""
         state: dict[str, str] = {}
         if self._penalty != 1:
@@ -78,7 +78,7 @@ class Decoding:
         logits = self._with_bans(g, logits, words, step, state)
         return state | {"next": g("ArgMax", logits, axis=1, keepdims=0)}
 
-    def sample(self, g: OnnxWriter, logits: str, words: int, step: Step) -> dict[str, str]:
+    def sample(self, g: OnnxWriter, logits: str, words: int, step: StageRun) -> dict[str, str]:
         """Does as `choose_greedily` does, but by the request's inputs `sampling` and `seed`.
 
         The first holds temperature, top-k, top-p and min-p, and then the penalties for repetition, presence
@@ -113,7 +113,9 @@ class Decoding:
         requested = g("Slice", settings, [4], [5], [1])
         return g("Where", g("Greater", requested, 0.0), requested, self._penalty)
 
-    def _with_bans(self, g: OnnxWriter, logits: str, words: int, step: Step, state: dict[str, str]) -> str:
+    def _with_bans(
+        self, g: OnnxWriter, logits: str, words: int, step: StageRun, state: dict[str, str]
+    ) -> str:
         """Sets the logit of each token that may not come next to minus infinity, and adds to `state`."""
 
         def without(banned: list[int]) -> str:
@@ -163,7 +165,7 @@ def _with_repetition_penalty(g: OnnxWriter, logits: str, seen: str, penalty: Ope
     return g("Where", g("Greater", seen, 0.0), lowered, logits)
 
 
-def _counted(g: OnnxWriter, name: str, words: int, step: Step) -> str:
+def _counted(g: OnnxWriter, name: str, words: int, step: StageRun) -> str:
     """Returns the state `name`, which has a count for each token, with the step's tokens added."""
     tokens = g("Unsqueeze", step.tokens, [0])
     ones = g("Expand", 1.0, g("Shape", tokens))

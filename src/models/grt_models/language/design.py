@@ -1,4 +1,4 @@
-"""One model's sizes and settings, and how config.json gives them."""
+"""Defines `Design`, which holds one model's sizes and settings, and reads it from config.json."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

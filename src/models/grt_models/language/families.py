@@ -1,4 +1,4 @@
-"""What differs between the families of models, as data. `decoder` builds them all."""
+"""Lists what differs between the families of models. `decoder` builds them all."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple

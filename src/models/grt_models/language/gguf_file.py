@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from grt_models.language.settings import UnsupportedModel, shown
-from grt_models.language.tensors import BLOCK_TYPES, FLOAT_TYPES, Array, Tensor, in_file
+from grt_models.language.tensors import BLOCK_TYPES, FLOAT_TYPES, Array, StoredTensor, in_file
 
 MAX_HEADER = 256 << 20
 MAX_ENTRIES = 1 << 14  # of metadata, and of tensors
@@ -28,14 +28,14 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         try:
-            reader = _Reader(path)
+            reader = _BoundedReader(path)
             self.metadata: Mapping[str, Any] = _Metadata(path, reader)
         except OSError as error:
             raise UnsupportedModel(f"cannot read {path} ({error.strerror}); check the path") from None
         except (ValueError, KeyError) as error:
             raise _damaged(path, error) from None
         self.path = path
-        self.tensors: Mapping[str, Tensor] = reader.located
+        self.tensors: Mapping[str, StoredTensor] = reader.located
 
 
 def _damaged(path: Path, error: Exception) -> UnsupportedModel:
@@ -50,12 +50,12 @@ class _SkippedArray(NamedTuple):
     size: int
 
 
-class _Reader(gguf.GGUFReader):
+class _BoundedReader(gguf.GGUFReader):
     """Adds the checks of bounds that the library's reader lacks, and skips arrays, which take it seconds."""
 
     def __init__(self, path: Path) -> None:
         self.arrays: dict[int, _SkippedArray] = {}  # by where the value starts
-        self.located: dict[str, Tensor] = {}
+        self.located: dict[str, StoredTensor] = {}
         self._path, self._items_left = path, MAX_ITEMS
         with path.open("rb") as file:
             magic, version = file.read(4), file.read(4)
@@ -164,7 +164,7 @@ class _Reader(gguf.GGUFReader):
 class _Metadata(Mapping[str, Any]):
     """The metadata as plain values. An array is read, as a list, when it is first asked for."""
 
-    def __init__(self, path: Path, reader: _Reader) -> None:
+    def __init__(self, path: Path, reader: _BoundedReader) -> None:
         self._path = path
         self._values: dict[str, Any] = {}
         for key, field in reader.fields.items():

@@ -13,7 +13,7 @@ from grt_models.language.families import FAMILIES, Family, Names
 from grt_models.language.gguf_file import GgufFile
 from grt_models.language.rope import DEFAULT_BASE, Floats, Rope
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
-from grt_models.language.tensors import Tensor
+from grt_models.language.tensors import StoredTensor
 
 # Mistral's files have the architecture llama, and GPT-Neo has none.
 _ARCHITECTURES = {
@@ -61,7 +61,7 @@ class GgufModel(NamedTuple):
     end_tokens: list[int]
 
 
-class _Settings(ModelSettings):
+class _WatchedSettings(ModelSettings):
     """Notes which settings are read."""
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
@@ -86,11 +86,11 @@ def open_gguf(path: Path) -> GgufModel:
     architecture = general.choice("general.architecture", None, _ARCHITECTURES)
     checkpoint = Checkpoint(tensors, path.name)
     own = {key: value for key, value in general.values.items() if key.startswith(f"{architecture}.")}
-    design = _read_design(architecture, _Settings(own, path.name), checkpoint)
+    design = _read_design(architecture, _WatchedSettings(own, path.name), checkpoint)
     return GgufModel(design, checkpoint, _end_tokens(file))
 
 
-def _with_other_shards(first: GgufFile, general: ModelSettings) -> dict[str, Tensor]:
+def _with_other_shards(first: GgufFile, general: ModelSettings) -> dict[str, StoredTensor]:
     """Returns the tensors of all of the model's files, which are named as llama-gguf-split names them."""
     tensors, count = dict(first.tensors), general.integer("split.count", 1, least=0, most=MAX_SHARDS)
     if count < 2:
@@ -138,7 +138,7 @@ def _as_converted(family: Family, checkpoint: Checkpoint) -> Family:
     return family._replace(names=names, original_names=own, by_columns=False, norm_offset=0)
 
 
-def _read_design(architecture: str, settings: _Settings, checkpoint: Checkpoint) -> Design:
+def _read_design(architecture: str, settings: _WatchedSettings, checkpoint: Checkpoint) -> Design:
     family, own = _as_converted(_ARCHITECTURES[architecture], checkpoint), f"{architecture}."
     settings.require({own + key: value for key, value in _NEUTRAL.items()})
     count = settings.integer(own + "block_count", most=MAX_LAYERS)

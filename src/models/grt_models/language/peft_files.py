@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grt_models.language.checkpoint import PREFIXES, Find, read_safetensors
+from grt_models.language.checkpoint import PREFIXES, Find, in_folder, read_safetensors
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
-from grt_models.language.tensors import FLOAT_TYPES, Array, Tensor
+from grt_models.language.tensors import FLOAT_TYPES, Array, StoredTensor
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 WRAPPER = "base_model.model."  # PEFT's files have this before transformers' name for a module.
@@ -44,8 +44,8 @@ class Module(NamedTuple):
 class Factors(NamedTuple):
     """The two matrices of one module, which add `scale` times B times A to its weights."""
 
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [outputs, rank]
+    a: StoredTensor  # [rank, inputs]
+    b: StoredTensor  # [outputs, rank]
     scale: float
 
     @property
@@ -64,9 +64,9 @@ class Adapter:
     """A LoRA adapter in a folder of PEFT's files. Its values stay there until they are needed."""
 
     def __init__(self, folder: Path) -> None:
-        self._config, weights = _gather(lambda name: folder / name if (folder / name).is_file() else None)
+        self._config, weights = _gather(in_folder(folder))
         self._prefix = ""
-        pairs: dict[str, dict[str, Tensor]] = {}
+        pairs: dict[str, dict[str, StoredTensor]] = {}
         for key, tensor in read_safetensors([weights]).items():
             if _FOR_IMAGES.search(key):
                 continue
@@ -104,7 +104,7 @@ class Adapter:
             if name not in self.factors and self._targets(name):
                 raise UnsupportedModel(f"{misfit}: it targets {name}, and has no values for it; {advice}")
 
-    def _paired(self, name: str, pair: dict[str, Tensor]) -> Factors:
+    def _paired(self, name: str, pair: dict[str, StoredTensor]) -> Factors:
         if len(pair) < 2:
             raise UnsupportedModel(f"{WEIGHTS_FILE} has only one matrix of {name}; get a fresh copy")
         if not self._targets(name):

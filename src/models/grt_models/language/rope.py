@@ -1,4 +1,4 @@
-"""Rotary positions: how fast each pair of a head's values turns, under each kind of scaling."""
+"""Works out rotary positions: how fast each pair of a head's values turns, under each kind of scaling."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The settings in one of a model's files, and the errors that name them."""
+"""Reads the settings in one of a model's files, and makes the errors that name them."""
 
 import json
 import math
@@ -15,7 +15,7 @@ class UnsupportedModel(Exception):
 
 
 def shown(value: object) -> str:
-    """A value as JSON spells it. A long one is shortened between words."""
+    """Returns a value as JSON spells it. A long one is shortened between words."""
     return textwrap.shorten(json.dumps(value), 100, placeholder=" ...", break_on_hyphens=False)
 
 
@@ -65,7 +65,7 @@ class ModelSettings:
         return float(value)
 
     def tokens(self, key: str) -> list[int]:
-        """One token's number, or a list of them."""
+        """Returns a setting that is one token's number, or a list of them."""
         value = self.get(key, [])
         tokens = value if isinstance(value, list) else [value]
         if not all(type(token) is int and abs(token) < 1 << 31 for token in tokens):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from grt_models.language.checkpoint import Checkpoint, Find, read_safetensors, weight_files
+from grt_models.language.checkpoint import Checkpoint, Find, in_folder, read_safetensors, weight_files
 from grt_models.language.decoder import Decoder
 from grt_models.language.decoding import WAY_OUT, Decoding
 from grt_models.language.design import Design, read_design, text_settings
@@ -18,7 +18,7 @@ LEAST_CONTEXT = 2
 class Network(NamedTuple):
     """A model whose weights are found, ready to write its layers into a graph."""
 
-    family: Decoder
+    decoder: Decoder
     decoding: Decoding
     answer_window: int  # how many of the latest tokens a new one sees, whatever its layer's own window
     context: int
@@ -33,11 +33,11 @@ def open_network(
     adapter: AnyAdapter | None = None,
 ) -> Network:
     """Opens a model's folder or GGUF file. With `at_most`, a context above the model's own becomes that."""
-    target, in_folder = block_type(quantise), source.is_dir()
-    if in_folder:
-        parts = _gather(lambda name: source / name if (source / name).is_file() else None, context)
-        design, decoding, window = parts.design, parts.decoding, parts.window
-        checkpoint = Checkpoint(read_safetensors(parts.weights), "config.json")
+    target, is_folder = block_type(quantise), source.is_dir()
+    if is_folder:
+        files = _gather(in_folder(source), context)
+        design, decoding, window = files.design, files.decoding, files.window
+        checkpoint = Checkpoint(read_safetensors(files.weights), "config.json")
     else:
         from grt_models.language.gguf_models import open_gguf
 
@@ -45,7 +45,7 @@ def open_network(
         decoding, window = Decoding(ModelSettings({"eos_token_id": end_tokens}, source.name)), context
     decoder = Decoder(graph, design, Weights(graph, checkpoint, target), context, at_most, adapter)
     # transformers passes over a tensor that the settings do not call for, but in GGUF each one has an effect.
-    if checkpoint.unused and not in_folder:
+    if checkpoint.unused and not is_folder:
         raise UnsupportedModel(
             f"{source.name} has the tensor {shown(next(iter(checkpoint.unused)))}, which is not supported; "
             "use another model"
@@ -57,14 +57,14 @@ def open_network(
     return Network(decoder, decoding, min(window, decoder.context), decoder.context)
 
 
-class _Parts(NamedTuple):
+class _ModelFiles(NamedTuple):
     design: Design
     decoding: Decoding
     window: int
     weights: list[Path]
 
 
-def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None) -> _Parts:
+def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None) -> _ModelFiles:
     """Asks for the weights last, so that a model which cannot be built is refused before they download."""
     if not (path := find("config.json")):
         if find("adapter_config.json"):
@@ -91,11 +91,11 @@ def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None)
             "the model has an adapter (adapter_config.json) among its own files, which is not supported; "
             "move the adapter's files into a folder of their own, and give that as --adapter"
         )
-    return _Parts(design, decoding, window, weight_files(find, config))
+    return _ModelFiles(design, decoding, window, weight_files(find, config))
 
 
 def _least_bytes(design: Design, config: ModelSettings) -> int:
-    """A lower bound on the size of the layers' matrices, at 4 bits."""
+    """Returns a lower bound on the size of the layers' matrices, at 4 bits."""
     attention = 2 * (design.heads + design.kept_heads) * design.head_size
     mlp = (3 if design.family.gated else 2) * config.integer("intermediate_size", 1)
     return len(design.layers) * design.width * (attention + mlp) // 2
@@ -111,7 +111,7 @@ def find_files(find: Find, memory: int | None = None) -> None:
 
 
 def _window(config: ModelSettings, generation: ModelSettings, context: int) -> int:
-    """How many of the latest tokens a new one attends to.
+    """Returns how many of the latest tokens a new one attends to.
 
     In Llama and GPT-2 transformers applies a sliding window through its cache, and so not within the prompt.
     """
@@ -125,7 +125,7 @@ def _window(config: ModelSettings, generation: ModelSettings, context: int) -> i
     ):
         return context
     if (window := config.integer("sliding_window", least=2)) < context:
-        # With these, transformers would apply the window to the prompt too, or to parts of it.
+        # With these, transformers would apply the window to the prompt too, or to files of it.
         generation.require({"cache_implementation": "dynamic", "prefill_chunk_size": None}, WAY_OUT)
         # Speculative decoding checks several tokens in one pass, and those would see beyond the window.
         speculation = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None, "use_mtp": False}

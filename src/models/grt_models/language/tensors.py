@@ -1,4 +1,4 @@
-"""Tensors that stay in a model's files until they are needed, and are then read a band of rows at a time."""
+"""Leaves tensors in a model's files until they are needed, and then reads a band of rows at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ BLOCK_TYPES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
 _BAND = 1 << 17  # values, so that work on a band stays in the processor's cache
 
 
-class Tensor(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor of floats, or a matrix in one of ggml's block types, whose rows are then given as bytes."""
 
     type: str
@@ -49,11 +49,13 @@ class Tensor(NamedTuple):
             done += len(band)
         return result
 
-    def widened(self) -> "Tensor":
+    def widened(self) -> "StoredTensor":
         """Returns a tensor of floats in single precision."""
-        return Tensor("F32", self.shape, lambda *rows: (it.astype(np.float32) for it in self.bands(*rows)))
+        return StoredTensor(
+            "F32", self.shape, lambda *rows: (it.astype(np.float32) for it in self.bands(*rows))
+        )
 
-    def equals(self, other: "Tensor") -> bool:
+    def equals(self, other: "StoredTensor") -> bool:
         """Compares two tensors of floats by value, and stops at the first band that differs."""
         if self.shape != other.shape:
             return False
@@ -63,20 +65,20 @@ class Tensor(NamedTuple):
                 return False
         return True
 
-    def rows(self, first: int, end: int) -> "Tensor":
+    def rows(self, first: int, end: int) -> "StoredTensor":
         shape = (end - first, *self.shape[1:])
-        return Tensor(self.type, shape, lambda start, stop: self.bands(first + start, first + stop))
+        return StoredTensor(self.type, shape, lambda start, stop: self.bands(first + start, first + stop))
 
-    def transposed(self) -> "Tensor":
+    def transposed(self) -> "StoredTensor":
         """Returns the transpose of a matrix of floats."""
 
         def bands(first: int, end: int) -> Iterator[Array]:
             whole = self.read().T
             return (whole[start:stop] for start, stop in _limits(whole.shape, first, end))
 
-        return Tensor(self.type, self.shape[::-1], bands)
+        return StoredTensor(self.type, self.shape[::-1], bands)
 
-    def reordered(self, order: NDArray[np.intp]) -> "Tensor":
+    def reordered(self, order: NDArray[np.intp]) -> "StoredTensor":
         """Puts each run of as many rows as `order` has into that order."""
 
         def bands(first: int, end: int) -> Iterator[Array]:
@@ -84,9 +86,9 @@ class Tensor(NamedTuple):
                 run = self.rows(start, start + len(order)).read()
                 yield run[order[max(first - start, 0) : end - start]]
 
-        return Tensor(self.type, self.shape, bands)
+        return StoredTensor(self.type, self.shape, bands)
 
-    def quantised(self, name: str) -> "Tensor":
+    def quantised(self, name: str) -> "StoredTensor":
         """Returns a matrix of floats in a block type, or as it is if its rows do not hold whole blocks."""
         import gguf
 
@@ -98,10 +100,10 @@ class Tensor(NamedTuple):
             for band in self.bands(first, end):
                 yield gguf.quantize(np.ascontiguousarray(band, np.float32), kind)
 
-        return Tensor(name, self.shape, bands)
+        return StoredTensor(name, self.shape, bands)
 
 
-def in_file(path: Path, offset: int, type_name: str, shape: tuple[int, ...]) -> Tensor:
+def in_file(path: Path, offset: int, type_name: str, shape: tuple[int, ...]) -> StoredTensor:
     """Returns the tensor at `offset`. It is read, since mapped pages would count as the process's memory."""
 
     def bands(first: int, end: int) -> Iterator[Array]:
@@ -117,11 +119,11 @@ def in_file(path: Path, offset: int, type_name: str, shape: tuple[int, ...]) -> 
         except (OSError, EOFError) as error:
             raise UnsupportedModel(f"cannot read {path} ({error}); get a fresh copy") from None
 
-    tensor = Tensor(type_name, shape, bands)
+    tensor = StoredTensor(type_name, shape, bands)
     return tensor
 
 
-def stacked(parts: Sequence[Tensor]) -> Tensor:
+def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
     """Returns the rows of tensors of one type, one tensor after another."""
 
     def bands(first: int, end: int) -> Iterator[Array]:
@@ -131,7 +133,7 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
                 yield from part.bands(max(first, 0), min(end, count))
             first, end = first - count, end - count
 
-    return Tensor(parts[0].type, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]), bands)
+    return StoredTensor(parts[0].type, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]), bands)
 
 
 def _limits(shape: tuple[int, ...], first: int, end: int) -> Iterator[tuple[int, int]]:

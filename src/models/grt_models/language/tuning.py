@@ -1,4 +1,4 @@
-"""A language model with a new LoRA adapter, as the forward pass that `grt.training.LoraStep` differentiates.
+"""Writes a language model with a new LoRA adapter, for `grt.training.LoraStep` to differentiate.
 
 It takes `tokens` [batch, length] and gives their `logits`. The adapter's matrices are stored under PEFT's
 names, which the metadata lists. The graph follows from the model's settings, the types and shapes of its
@@ -49,7 +49,7 @@ def build_for_lora(
     network = open_network(
         g, source, DEFAULT_LENGTH if length is None else length, quantise, length is None, adapter
     )
-    decoder, length = network.family, network.context
+    decoder, length = network.decoder, network.context
     tokens = g.input("tokens", np.int64, "batch", length)
     positions = g("Expand", np.arange(length), g("Shape", tokens))
     x = decoder.embed(g("Reshape", tokens, [-1]), g("Reshape", positions, [-1]))

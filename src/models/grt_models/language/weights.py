@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from grt_models.language.checkpoint import Checkpoint
 from grt_models.language.settings import UnsupportedModel, shown
-from grt_models.language.tensors import BLOCK_TYPES, Tensor, stacked
+from grt_models.language.tensors import BLOCK_TYPES, StoredTensor, stacked
 from grt_models.onnx_writer import OnnxWriter
 
 QUANTISED_TYPES = ("q8_0", "q4_0")
@@ -29,7 +29,7 @@ def block_type(quantise: str | None) -> str | None:
 class Matrix:
     """A matrix [outputs, inputs], or a table of rows. It is read only when the model is loaded or written."""
 
-    def __init__(self, graph: OnnxWriter, name: str, tensor: Tensor, bias: str | None = None) -> None:
+    def __init__(self, graph: OnnxWriter, name: str, tensor: StoredTensor, bias: str | None = None) -> None:
         self._g, self._type, self._bias = graph, tensor.type, [bias] if bias else []
         self._name = graph.stored(name, tensor.stored_shape, tensor.dtype, tensor.read)
         self._wide: str | None = None
@@ -56,8 +56,8 @@ class Projection(NamedTuple):
     """A matrix [outputs, inputs] and its bias, before they are added to the graph."""
 
     name: str
-    weight: Tensor
-    bias: Tensor | None
+    weight: StoredTensor
+    bias: StoredTensor | None
 
     def split(self, sizes: Sequence[int]) -> list["Projection"]:
         limits = itertools.pairwise([0, *itertools.accumulate(sizes)])
@@ -69,8 +69,8 @@ class Projection(NamedTuple):
     def reordered(self, order: NDArray[np.intp]) -> "Projection":
         return Projection(self.name, self.weight.reordered(order), self.bias and self.bias.reordered(order))
 
-    def bias_or_zeros(self) -> Tensor:
-        zeros = Tensor("F32", self.weight.shape[:1], lambda first, end: iter([np.zeros(end - first)]))
+    def bias_or_zeros(self) -> StoredTensor:
+        zeros = StoredTensor("F32", self.weight.shape[:1], lambda first, end: iter([np.zeros(end - first)]))
         return self.bias or zeros
 
 

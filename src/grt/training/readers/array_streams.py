@@ -16,6 +16,7 @@ from grt.errors import InputError
 from grt.files import read_file, reading
 from grt.tensors.arrays import Array, listing
 from grt.tensors.npz import open_arrays
+from grt.training.readers.examples import changed_error, require_seekable
 
 _NPY = ".npy"
 _SKIP_SIZE = 1 << 20
@@ -69,8 +70,7 @@ def npz_columns(path: str) -> dict[str, Column]:
 
 def _is_npy(file: io.BufferedReader) -> bool:
     """Returns whether the file is an .npy. It refuses a pipe, since the file will be read again."""
-    if not file.seekable():
-        raise InputError(f"{os.fspath(file.name)!r} is a pipe, which cannot be read twice; save it as a file")
+    require_seekable(file, os.fspath(file.name))
     return file.peek(6).startswith(np.lib.format.MAGIC_PREFIX)
 
 
@@ -100,7 +100,7 @@ class _NpyFile:
                 return
             with zipfile.ZipFile(file) as archive:
                 if self._member not in archive.namelist():
-                    raise self._changed()
+                    raise changed_error(repr(self._path))
                 with archive.open(self._member) as member:
                     yield member
 
@@ -108,11 +108,8 @@ class _NpyFile:
     def _values(self) -> Iterator[IO[bytes]]:
         with self._opened() as stream:
             if _read_header(stream) != self._header:
-                raise self._changed()
+                raise changed_error(repr(self._path))
             yield stream
-
-    def _changed(self) -> InputError:
-        return InputError(f"{self._path!r} changed while it was being read; try again")
 
     def _read(self, stream: IO[bytes], count: int) -> Array:
         """Reads `count` elements. If the file ends too soon, numpy raises a ValueError."""
