@@ -14,16 +14,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cloud_recorder.server.daemon import running
-from cloud_recorder.server.settings import MAX_GPU_MEMORY_MIB, PREFIX, RecorderSettings, gather
+from cloud_recorder.server.settings import MAX_GPU_MEMORY_MIB, READER, RecorderSettings
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused
 
-_VARIABLES = [PREFIX + name for name in ("KERNEL_SOURCE", "DRIVER_PLUGIN", "HISTORY")]
+_VARIABLES = [READER.prefix + name for name in ("KERNEL_SOURCE", "DRIVER_PLUGIN", "HISTORY")]
 
 
 def _settings() -> RecorderSettings:
     """Returns the settings. Only those that say what to offer come from the environment."""
-    offered = gather(None, {name: os.environ.get(name, "") for name in _VARIABLES}, {})
+    offered = READER.gather(None, {name: os.environ.get(name, "") for name in _VARIABLES}, {})
     # Its only user may emulate a very slow link, and needs neither a rate limit nor a quota.
     return replace(
         offered,

@@ -99,12 +99,15 @@ def outside_digest(sources: Iterable[DriverSource]) -> bytes:
     return b"".join(source.digest for source in sources)
 
 
-def explain_missing(name: str) -> str | None:
-    """Says how to get a driver that a recorder does not offer. Returns None if the table has no advice."""
+def explain_missing(name: str, offered: Iterable[str]) -> str:
+    """Says how to get a driver that is not among those which a recorder offers."""
     for spec in DRIVERS:
         if spec.name == name and spec.advice:
             return f"the recorder has no driver {name!r} until it is given a {spec.needs}; {spec.advice}"
-    return None
+    return (
+        f"the recorder has no driver {name[:40]!r}; it offers {', '.join(offered)}; for a plug-in, start it "
+        "with --driver-plugin DIR, or for a local one set GRT_SERVE_DRIVER_PLUGIN"
+    )
 
 
 def describe_kernel_source() -> str:

@@ -35,7 +35,7 @@ Situation = tuple[int, ...]  # a key for each length of context
 Prior = dict[int, int | None]  # outcomes by key; None marks a context, or a whole site, as unpredictable
 
 
-class _Entry(msgspec.Struct, array_like=True):
+class _Outcome(msgspec.Struct, array_like=True):
     """The last outcome in one context, and how far it can be trusted."""
 
     value: int
@@ -47,7 +47,7 @@ class _Entry(msgspec.Struct, array_like=True):
 class _Stored(msgspec.Struct, array_like=True):
     version: int
     owner: str
-    entries: dict[int, _Entry]
+    entries: dict[int, _Outcome]
 
 
 class History:
@@ -68,8 +68,7 @@ class History:
         return len(self._events) - 1
 
     def situation(self, event_index: int) -> Situation:
-        """Returns the keys of an event: a checksum of it and the events before it, for each length of
-        context.
+        """Returns an event's keys: for each length of context, a checksum of it and the events before.
 
         Two situations may share a key by chance, which costs at most a misprediction.
         """
@@ -133,7 +132,7 @@ class History:
         for key in situation:
             entry = self._entries.pop(key, None)  # put back last: the least recently used come first
             if entry is None:
-                entry = self._entries[key] = _Entry(value)
+                entry = self._entries[key] = _Outcome(value)
                 continue
             self._entries[key] = entry
             if expected is None:
@@ -172,7 +171,7 @@ def distil(stored: bytes) -> tuple[str, Prior]:
     }
 
 
-def _load(data: bytes) -> tuple[str, dict[int, _Entry]]:
+def _load(data: bytes) -> tuple[str, dict[int, _Outcome]]:
     """Returns a stored history's owner and valid entries. It is the device's, so it may hold anything."""
     try:
         stored = msgspec.msgpack.decode(inflate(data, _MAX_SIZE), type=_Stored)

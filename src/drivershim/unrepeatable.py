@@ -18,7 +18,7 @@ class UnrepeatableValue(Exception):
     """The driver acts on a value that differs in every run."""
 
 
-class _Source(NamedTuple):
+class _UnrepeatableRead(NamedTuple):
     """The read from which a value derives."""
 
     register: str
@@ -30,14 +30,15 @@ class UnrepeatableValues:
 
     def __init__(self, registers: Mapping[int, str]) -> None:
         self._registers = registers
-        self._sources: dict[int, _Source] = {}
-        self._written: dict[int, _Source | None] = {}  # by register, since the driver may read a value back
+        self._sources: dict[int, _UnrepeatableRead] = {}
+        # By register, since the driver may read a value back.
+        self._written: dict[int, _UnrepeatableRead | None] = {}
 
     def note_read(self, site: AccessSite, read: Read) -> None:
         if read.slot is None:
             return
         if read.register in self._registers:
-            self._sources[read.slot] = _Source(self._registers[read.register], site)
+            self._sources[read.slot] = _UnrepeatableRead(self._registers[read.register], site)
         elif source := self._written.get(read.register):
             self._sources[read.slot] = source
 
@@ -84,7 +85,7 @@ class UnrepeatableValues:
                 "while assembly, an atomic or an unknown function runs"
             )
 
-    def _source(self, slots: Iterable[int]) -> _Source | None:
+    def _source(self, slots: Iterable[int]) -> _UnrepeatableRead | None:
         for slot in slots:
             if slot in self._sources:
                 return self._sources[slot]

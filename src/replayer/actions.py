@@ -12,11 +12,13 @@ import msgspec
 from replayer.expressions import Expr, SlotNumber
 
 
-class _Encoded(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class _EncodedAction(
+    msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, forbid_unknown_fields=True
+):
     """A struct that is stored as an array, so the order of its fields is part of the format."""
 
 
-class Read(_Encoded, tag=2, frozen=True):
+class Read(_EncodedAction, tag=2, frozen=True):
     """A register read.
 
     If `slot` is set, it keeps the value. If `expect` is set, any other value stops the run.
@@ -27,20 +29,20 @@ class Read(_Encoded, tag=2, frozen=True):
     expect: int | None = None
 
 
-class Write(_Encoded, tag=3, frozen=True):
+class Write(_EncodedAction, tag=3, frozen=True):
     """A register write, of the low 32 bits of an expression."""
 
     register: int
     value: Expr
 
 
-class Delay(_Encoded, tag=4, frozen=True):
+class Delay(_EncodedAction, tag=4, frozen=True):
     """A pause of a fixed length."""
 
     microseconds: int
 
 
-class WaitForInterrupt(_Encoded, tag=5, frozen=True):
+class WaitForInterrupt(_EncodedAction, tag=5, frozen=True):
     """A wait for any interrupt line to rise.
 
     Its value is the mask of the lines that rose, or 0 on a timeout. It is kept and checked like a `Read`'s.
@@ -51,25 +53,25 @@ class WaitForInterrupt(_Encoded, tag=5, frozen=True):
     expect: int | None = None
 
 
-class Expect(_Encoded, tag=6, frozen=True):
+class Expect(_EncodedAction, tag=6, frozen=True):
     """A guard: nothing after it runs unless `expr` equals `value`."""
 
     expr: Expr
     value: int
 
 
-class Assign(_Encoded, tag=7, frozen=True):
+class Assign(_EncodedAction, tag=7, frozen=True):
     """An assignment to slots. It evaluates all the values before it stores any."""
 
     slots: tuple[SlotNumber, ...]
     values: tuple[Expr, ...]
 
 
-class Leave(_Encoded, tag=8, frozen=True):
+class Leave(_EncodedAction, tag=8, frozen=True):
     """A step that ends the polling loop."""
 
 
-class Branch(_Encoded, tag=9, frozen=True):
+class Branch(_EncodedAction, tag=9, frozen=True):
     """An `if` in a polling loop: it runs `taken` if the condition is not zero, and `otherwise` if it is."""
 
     condition: Expr
@@ -80,14 +82,14 @@ class Branch(_Encoded, tag=9, frozen=True):
 Step = Read | Delay | Assign | Branch | Leave  # what the body of a polling loop may hold
 
 
-class Poll(_Encoded, tag=10, frozen=True):
+class Poll(_EncodedAction, tag=10, frozen=True):
     """A polling loop: `start` sets its variables, then `body` repeats until it reaches a `Leave`."""
 
     start: Assign
     body: tuple[Step, ...]
 
 
-class WriteMemory(_Encoded, tag=11, frozen=True):
+class WriteMemory(_EncodedAction, tag=11, frozen=True):
     """A write to physical memory, such as of page tables, job descriptors or shaders."""
 
     address: int

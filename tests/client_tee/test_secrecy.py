@@ -12,7 +12,8 @@ from onnx import helper
 
 import grt
 from client_tee.protocol.commands import BusAccess, BusValue
-from cloud_recorder.server.daemon import listen, running
+from cloud_recorder.server.daemon import running
+from cloud_recorder.server.http_server import listen
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import TlsSocket
 from gpushim import messages

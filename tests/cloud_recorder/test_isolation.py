@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.metrics import RecorderMetrics
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.worker_pool import WorkerPool
 from grt_trust.os.confinement import landlock
@@ -40,7 +40,7 @@ sys.setprofile(again)
 
 
 async def _confinement_of_a_used_worker():
-    workers = WorkerPool(stack(), RecorderSettings(warm_workers=0), Metrics())
+    workers = WorkerPool(stack(), RecorderSettings(warm_workers=0), RecorderMetrics())
     async with workers.fresh_worker() as worker:
         await worker.send(b"a-device")
         await worker.send(b"no hello")

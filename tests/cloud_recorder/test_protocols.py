@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import WSMsgType, test_utils, web
 
-from cloud_recorder.server.daemon import listen
+from cloud_recorder.server.http_server import listen
 from gpushim.messages import Finished, RecordingPlan
 from gpushim.websocket import MAX_UNANSWERED_PINGS, Inbox, PongSender
 from grt.errors import Transient

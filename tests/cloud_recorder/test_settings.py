@@ -3,26 +3,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cloud_recorder.server.settings import FIELDS, RecorderSettings, gather
+from cloud_recorder.server.settings import READER, RecorderSettings
 from grt_trust.errors import Malformed
 
 
 def of_file(text, encoding="utf-8"):
-    return gather(("serve.toml", text.encode(encoding)), {}, {})
+    return READER.gather(("serve.toml", text.encode(encoding)), {}, {})
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file():
     file = ("serve.toml", b"format = 1\nworkers = 1\nqueue = 1\nport = 1\n")
     environment = {"GRT_SERVE_WORKERS": "2", "GRT_SERVE_QUEUE": " 2 ", "GRT_SERVE_NODES": "", "PORT": "9"}
-    assert gather(file, environment, {"workers": "3"}) == RecorderSettings(workers=3, queue=2, port=1)
+    assert READER.gather(file, environment, {"workers": "3"}) == RecorderSettings(workers=3, queue=2, port=1)
 
 
 def test_a_list_of_paths_comes_from_any_source_and_the_last_one_wins():
     assert of_file('history = ["a:b", "c"]').history == ("a:b", "c")
     assert of_file('driver_plugin = "a:b"').driver_plugin == ("a:b",)
     environment = {"GRT_SERVE_HISTORY": "a:b:"}
-    assert gather(("serve.toml", b'history = ["c"]'), environment, {}).history == ("a", "b")
-    assert gather(None, environment, {"history": ["d:e", "f"]}).history == ("d:e", "f")
+    assert READER.gather(("serve.toml", b'history = ["c"]'), environment, {}).history == ("a", "b")
+    assert READER.gather(None, environment, {"history": ["d:e", "f"]}).history == ("d:e", "f")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -61,9 +61,9 @@ def test_a_bad_variable_or_flag_is_named(device):
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.sampled_from(list(FIELDS)), st.text(max_size=8) | st.from_regex(r"\A-?\d{1,6}(\.\d)?\Z"))
+@given(st.sampled_from(list(READER.fields)), st.text(max_size=8) | st.from_regex(r"\A-?\d{1,6}(\.\d)?\Z"))
 def test_any_text_gives_valid_settings_or_a_refusal(name, text):
-    for read in (lambda: gather(None, {}, {name: text}), lambda: of_file(f"{name} = {text}")):
+    for read in (lambda: READER.gather(None, {}, {name: text}), lambda: of_file(f"{name} = {text}")):
         try:
             chosen = read()
         except Malformed as error:

@@ -76,7 +76,7 @@ def converse(first_message, gpu, the_stack=None, silence=60, limits=USUAL_LIMITS
                     return Conversation(msgspec.msgpack.decode(body, type=RecordingBody), log, shim.stats)
                 case Failed() as failed:
                     return Conversation(failed, log, shim.stats)
-                case worker_messages.Relay(message=message):
+                case worker_messages.ToDevice(message=message):
                     execute(messages.decode_from_cloud(message))
                 case worker_messages.KernelLog(lines=lines):
                     log += lines
@@ -183,7 +183,10 @@ def test_a_job_that_fails_on_the_device_is_reported_with_its_cause(history):
         ({"memory_size": 1 << 50}, "cannot use"),
         ({"memory_size": 4096}, "needs 1 MiB of secure memory"),
         ({"request": Request(SKELETON, "fast")}, "no mode 'fast'"),
-        ({"request": Request(SKELETON, "m", driver="other")}, "no driver 'other'; it offers mali"),
+        (
+            {"request": Request(SKELETON, "m", driver="other")},
+            "no driver 'other'; it offers mali; for a plug",
+        ),
         ({"request": Request(SKELETON, "m", chain=-1)}, "out of range"),
         ({"request": Request(SKELETON[:-3], "m")}, "cannot compile"),
     ],

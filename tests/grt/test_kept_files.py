@@ -16,7 +16,7 @@ import pytest
 import zstandard
 
 import grt
-from cloud_recorder.server.settings import gather
+from cloud_recorder.server.settings import READER
 from drivershim.prediction_history import History
 from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, WriteAccessor
 from drivershim.rewriter.names_file import read_names
@@ -140,7 +140,10 @@ def test_each_of_a_recorders_settings_is_taken_from_its_file_or_its_variable():
     written = tomllib.loads(kept("serve.toml").decode())
     assert written.pop("format") == 1
     variables = {f"GRT_SERVE_{name.upper()}": str(value) for name, value in written.items()}
-    for settings in (gather(("serve.toml", kept("serve.toml")), {}, {}), gather(None, variables, {})):
+    for settings in (
+        READER.gather(("serve.toml", kept("serve.toml")), {}, {}),
+        READER.gather(None, variables, {}),
+    ):
         assert {name: getattr(settings, name) for name in written} == written
 
 

@@ -144,15 +144,17 @@ INTERESTING += (0x8000_0000, 0x8000_0443, 0xFFFF_FFFF, 1 << 32, (1 << 63) - 1, (
 def altered(data, rng, changes):
     """Alters msgpack in its structure, so that most results get past the parser."""
     root = [msgspec.msgpack.decode(data)]
-    places = []
+    places, images = [], []
     pending = [root]
     while pending:
         container = pending.pop()
-        for key in list(container) if isinstance(container, dict) else range(len(container)):
+        for key, value in container.items() if type(container) is dict else enumerate(container):
             places.append((container, key))
-            if isinstance(container[key], list | dict):
-                pending.append(container[key])
-    images = [place for place in places if isinstance(place[0][place[1]], bytes)]
+            kind = type(value)  # This walk is most of a test's time, and isinstance is slower.
+            if kind is list or kind is dict:
+                pending.append(value)
+            elif kind is bytes:
+                images.append(places[-1])
     for _ in range(changes):
         container, key = rng.choice(images if images and rng.random() < 0.4 else places)
         other, other_key = rng.choice(places)

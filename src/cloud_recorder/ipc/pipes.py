@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 from cloud_recorder.ipc import worker_messages
-from cloud_recorder.ipc.worker_messages import Heartbeat, Relay, WorkerMessage
+from cloud_recorder.ipc.worker_messages import Heartbeat, ToDevice, WorkerMessage
 from gpushim import messages
 from gpushim.messages import Batch, Report, WriteBack
 from grt_trust.os.framing import read_frame, write_frame
@@ -83,7 +83,7 @@ class WorkerPipe:
 
     def send(self, batch: Batch) -> None:
         """Sends a batch on its way to the device."""
-        self.post(Relay(messages.encode(batch, self._compress), awaited=batch.awaited is not None))
+        self.post(ToDevice(messages.encode(batch, self._compress), awaited=batch.awaited is not None))
 
     def receive(self) -> Report | WriteBack:
         """Waits for the device's next reply. Ends this process if the worker has gone."""

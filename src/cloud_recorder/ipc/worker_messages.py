@@ -22,7 +22,7 @@ class Confined(_WorkerMessage):
     mechanisms: tuple[str, ...]
 
 
-class Relay(_WorkerMessage):
+class ToDevice(_WorkerMessage, tag="Relay"):
     """An encoded message to pass on to the device."""
 
     message: bytes
@@ -61,7 +61,7 @@ class UnsignedRecording(_WorkerMessage):
 
 
 Outcome = UnsignedRecording | Failed
-WorkerMessage = Confined | Relay | MispredictionInjected | Heartbeat | KernelLog | BugTrace | Outcome
+WorkerMessage = Confined | ToDevice | MispredictionInjected | Heartbeat | KernelLog | BugTrace | Outcome
 
 pack = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[WorkerMessage] = msgspec.msgpack.Decoder(WorkerMessage)

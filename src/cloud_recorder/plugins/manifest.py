@@ -1,16 +1,15 @@
 """Parses and checks `driver.toml`, in which a plug-in names its driver, its files and its device tree."""
 
 import re
-import tomllib
 from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
+from drivershim.versioned_toml import parse_table
 from gpuspec.skus import SKUS
 from gpustack.driver.sources import device_tree
 from gpustack.kernel.machine import DeviceTree, Property
-from grt_trust.os.text import decode_text
 
 FILE_NAME = "driver.toml"
 FORMAT = 1
@@ -48,15 +47,7 @@ class PluginManifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def parse_manifest(data: bytes) -> PluginManifest:
     """Returns a manifest that has passed every check that needs no other file. Raises ValueError."""
-    try:
-        table = tomllib.loads(decode_text(data))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not TOML ({error!s:.200}); correct it") from None
-    written = table.pop("format", None)
-    if type(written) is not int or written < 1:
-        raise ValueError(f"it does not state its format; start it with the line `format = {FORMAT}`")
-    if written != FORMAT:
-        raise ValueError(f"it has format {written!s:.40}, and this release reads {FORMAT}; upgrade grt")
+    table = parse_table("it", data, FORMAT)
     try:
         manifest = msgspec.convert(table, PluginManifest)
     except ValueError as error:

@@ -24,7 +24,7 @@ class Busy(Exception):
         self.retry_after = retry_after
 
 
-class Admission:
+class WorkerQueue:
     """The queue for workers, first come first served, with the limits on each device's recordings."""
 
     def __init__(self, settings: RecorderSettings) -> None:

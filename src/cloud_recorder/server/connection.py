@@ -13,10 +13,10 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar, cast
 
 from cloud_recorder.ipc import worker_messages
-from cloud_recorder.server.admission import Admission, Busy
+from cloud_recorder.server.admission import Busy, WorkerQueue
 from cloud_recorder.server.http_server import InactiveConnections
 from cloud_recorder.server.logs import log
-from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.metrics import RecorderMetrics
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import PeerGone, PeerSilent, TlsSocket
 from cloud_recorder.server.worker_pool import Worker, WorkerLost, WorkerPool
@@ -50,9 +50,9 @@ class ServerContext(NamedTuple):
     settings: RecorderSettings
     recorder: RecorderIdentity
     inactive: InactiveConnections
-    admission: Admission
+    admission: WorkerQueue
     workers: WorkerPool
-    metrics: Metrics
+    metrics: RecorderMetrics
 
 
 class _Ending(NamedTuple):
@@ -60,7 +60,7 @@ class _Ending(NamedTuple):
     failure: Failed | None = None  # The server's own, to log and send. A worker's never comes here.
 
 
-class Connection:
+class DeviceConnection:
     """One device's connection, which asks for one recording."""
 
     def __init__(self, socket: TlsSocket, transport: asyncio.Transport, context: ServerContext) -> None:
@@ -159,7 +159,7 @@ class Connection:
         while True:
             for message in await worker.receive():
                 match message:
-                    case worker_messages.Relay():
+                    case worker_messages.ToDevice():
                         channel.send(message.message)
                     case worker_messages.UnsignedRecording():
                         outcome, answer = await asyncio.to_thread(self._sign, message)

@@ -15,8 +15,8 @@ from pathlib import Path
 from aiohttp import WSMsgType, web
 
 from cloud_recorder.drivers import load_stack
-from cloud_recorder.server.admission import Admission, Busy
-from cloud_recorder.server.connection import POLICY_RETRY_SECONDS, Connection, ServerContext
+from cloud_recorder.server.admission import Busy, WorkerQueue
+from cloud_recorder.server.connection import POLICY_RETRY_SECONDS, DeviceConnection, ServerContext
 from cloud_recorder.server.handing_on import Subscription
 from cloud_recorder.server.http_server import (
     SHUTDOWN_SECONDS,
@@ -27,9 +27,8 @@ from cloud_recorder.server.http_server import (
     new_websocket,
     text_response,
 )
-from cloud_recorder.server.http_server import listen as listen
 from cloud_recorder.server.logs import log
-from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.metrics import RecorderMetrics
 from cloud_recorder.server.priors import load_priors
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import TlsSocket
@@ -94,7 +93,7 @@ class RecorderServer:
             await websocket.prepare(request)
             for signed_list in Subscription(request.headers).due(channel.policy.revocations):
                 await websocket.send_frame(signed_list, WSMsgType.TEXT)
-            await Connection(TlsSocket(websocket, channel), transport, self._context).serve()
+            await DeviceConnection(TlsSocket(websocket, channel), transport, self._context).serve()
         except ConnectionError:
             return text_response("gone", 400)
         finally:
@@ -164,7 +163,7 @@ async def running(
     allow_many_descriptors()
     stack = load_stack(settings.kernel_source, settings.driver_plugin)
     stack = stack._replace(priors=load_priors(settings.history, stack.drivers))
-    metrics = Metrics()
+    metrics = RecorderMetrics()
     inactive = InactiveConnections(settings.handshakes, settings.handshake_seconds)
     async with contextlib.AsyncExitStack() as cleanup:
         workers = WorkerPool(stack, settings, metrics)
@@ -179,7 +178,7 @@ async def running(
         except WorkerLost:
             raise Malformed("no worker can start; check the limits on memory and processes") from None
 
-        context = ServerContext(settings, recorder, inactive, Admission(settings), workers, metrics)
+        context = ServerContext(settings, recorder, inactive, WorkerQueue(settings), workers, metrics)
         server = RecorderServer(context)
         await cleanup.enter_async_context(accepting(server.app, listener, inactive, server.abort_recordings))
         log("started", recorder=recorder.id, stack=stack.measurement, policy=recorder.policy.digest)

@@ -12,7 +12,7 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _BYTES = tuple(mib << 20 for mib in (16, 32, 64, 128, 256, 1024, 4096))
 
 
-class Metrics:
+class RecorderMetrics:
     """One server's counters, gauges and histograms, in a registry of their own."""
 
     def __init__(self) -> None:

@@ -47,4 +47,3 @@ class RecorderSettings(msgspec.Struct, frozen=True):
 
 
 READER = SettingsReader(RecorderSettings, "serve")
-PREFIX, FIELDS, gather = READER.prefix, READER.fields, READER.gather

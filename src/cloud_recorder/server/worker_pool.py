@@ -21,7 +21,7 @@ from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import worker_messages
 from cloud_recorder.ipc.fork_protocol import PID, START_WORKER, USAGE, Limits, Quota
 from cloud_recorder.server.logs import log
-from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.metrics import RecorderMetrics
 from cloud_recorder.server.settings import RecorderSettings
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.framing import FrameReader, frame
@@ -161,7 +161,7 @@ class Worker:
 class WorkerPool:
     """A source of fresh workers. It keeps a few warm, so that a device need not wait for one to start."""
 
-    def __init__(self, stack: Stack, settings: RecorderSettings, metrics: Metrics) -> None:
+    def __init__(self, stack: Stack, settings: RecorderSettings, metrics: RecorderMetrics) -> None:
         self.mechanisms: tuple[str, ...] | None = None  # those that confine the latest worker
         self._stack = stack
         self._settings = settings

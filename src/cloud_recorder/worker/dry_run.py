@@ -101,8 +101,8 @@ class DryRun:
         if needed > on_device:
             return (
                 f"{reason}, and this device has {on_device >> 20}; use a smaller model, a smaller context "
-                "or fewer --conversations, or if the "
-                f"machine can hold all that a run touches, set GRT_SECURE_MEMORY={mib}MiB"
+                "or fewer --conversations, or if the machine can hold all that a run touches, "
+                f"set GRT_SECURE_MEMORY={mib}MiB"
             )
         if needed <= self.shim.memory.size:
             driver = self._compiled.hello.request.driver

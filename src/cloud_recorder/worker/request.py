@@ -69,13 +69,9 @@ def _check_hello(hello: Hello, drivers: Mapping[str, Driver]) -> None:
             f"the recorder speaks protocol {PROTOCOL_VERSION} and the device {hello.protocol}; "
             "upgrade the older one"
         )
-    if request.driver not in drivers and (reason := explain_missing(request.driver)):
-        raise BadRequest(reason)
-    for noun, name, offered in (
-        ("GPU", hello.sku, SKUS),
-        ("mode", request.mode, MODES),
-        ("driver", request.driver, drivers),
-    ):
+    if request.driver not in drivers:
+        raise BadRequest(explain_missing(request.driver, drivers))
+    for noun, name, offered in (("GPU", hello.sku, SKUS), ("mode", request.mode, MODES)):
         if name not in offered:
             raise BadRequest(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")
     if hello.sku not in (supported := drivers[request.driver].device_trees):

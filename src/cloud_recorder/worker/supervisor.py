@@ -48,7 +48,7 @@ class Supervisor:
         """Returns the recording, or the reason why none can be made."""
         chains = self._compiled.chains
         plan = RecordingPlan(len(chains.setup) + len(chains.inference))
-        self._server.post(worker_messages.Relay(messages.encode(plan)))
+        self._server.post(worker_messages.ToDevice(messages.encode(plan)))
         for _ in range(MAX_RESTARTS):
             task = EpochTask(
                 self._compiled, self._stack, self._limits, self._log, self._next_injection(), self._careful
@@ -94,7 +94,7 @@ class Supervisor:
                     return message
                 case Failed():
                     return message
-                case worker_messages.Relay():
+                case worker_messages.ToDevice():
                     self._awaiting_device |= message.awaited
                     self._server.post(message)
                 case worker_messages.KernelLog() | worker_messages.BugTrace():
@@ -132,7 +132,7 @@ class Supervisor:
         """
         if not self._awaiting_device:
             question = Batch(self._log.epoch, [Commit("kernel:crash", awaited=True)])
-            self._server.post(worker_messages.Relay(messages.encode(question)))
+            self._server.post(worker_messages.ToDevice(messages.encode(question)))
         report = self._receive_report()
         if report.mispredicted:
             if report.position == injected_at:

@@ -1,5 +1,4 @@
-"""Rewrites a C driver so that its register reads yield symbols, and its simple polling loops can be
-offloaded.
+"""Rewrites a C driver so that its register reads yield symbols, and its simple polls can be offloaded.
 
 This is sections 4.1 and 4.3 of "Safe and Practical GPU Computation in TrustZone". The recorder and `grt
 instrument` call `rewrite`. It parses each *unit* (a preprocessed C file), finds the polling loops, and emits
@@ -18,19 +17,19 @@ from drivershim.rewriter.emit_statements import guard_body, rewrite_body
 from drivershim.rewriter.kernel_api import LINUX, KernelApi
 from drivershim.rewriter.parse import parse
 from drivershim.rewriter.polling_loops import find_loops
-from drivershim.rewriter.source import Build, PreprocessedUnit, RewriteError, raise_together
+from drivershim.rewriter.source import PreprocessedUnit, RewriteError, UnitBuild, raise_together
 from drivershim.rewriter.syntax_tree import MAX_NESTING, Unit, UnrewrittenFunction
 from drivershim.symbols.rewritten import PassedOver, PollingLoop, RewrittenDriver
 from drivershim.symbols.sources import driver_header, runtime_sources
 
-__all__ = ["LINUX", "Build", "KernelApi", "RewriteError", "rewrite"]
+__all__ = ["LINUX", "KernelApi", "RewriteError", "UnitBuild", "rewrite"]
 
 _FRAMES_PER_LEVEL = 10
 _Finding = TypeVar("_Finding")
 
 
 def rewrite(
-    units: Mapping[str, str], api: KernelApi = LINUX, builds: Mapping[str, Build] | None = None
+    units: Mapping[str, str], api: KernelApi = LINUX, builds: Mapping[str, UnitBuild] | None = None
 ) -> RewrittenDriver:
     """Returns the rewritten driver. Raises `RewriteError`, with all the `obstacles` that were found.
 

@@ -1,5 +1,4 @@
-"""Leaves the type of an expression that involves a bit-field to the compiler that builds the rewritten
-driver.
+"""Leaves the type of an expression with a bit-field to the compiler that builds the rewritten driver.
 
 gcc gives a bit-field a type of its own width. It computes in 40 bits with a field of 40, and promotes `s.b++`
 or `({ s.b; })` to int as it would `s.b`. clang, and so libclang, uses the declared type in those cases. The

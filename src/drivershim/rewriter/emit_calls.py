@@ -34,10 +34,10 @@ class CallWriter:
 
     def write(self, node: SyntaxNode) -> str:
         """Returns C for a call: a pair of value and tag if its result is an integer, else plain C."""
-        return _Call(self, node).write()
+        return _CallInProgress(self, node).write()
 
 
-class _Call:
+class _CallInProgress:
     """The state of emitting one call."""
 
     def __init__(self, writer: CallWriter, node: SyntaxNode) -> None:

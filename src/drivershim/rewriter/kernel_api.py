@@ -69,7 +69,7 @@ class KernelApi(msgspec.Struct, frozen=True):
     widths: dict[str, int] = {}  # in bits, for those readers and writers that do not access 32
     blocks: dict[str, BlockAccessor] = {}
     by_offset: frozenset[str] = frozenset()  # accessors that take an offset in the window, not an address
-    other_widths: frozenset[str] = frozenset()  # accessors that the rewriter has no rule for
+    unsupported: frozenset[str] = frozenset()  # accessors that the rewriter has no rule for
     delays: dict[str, Pause] = {}
     clocks: dict[str, int] = {}  # these return nanoseconds; with how far one call moves the clock
     tick_counters: dict[str, str] = {}  # variables that count time, with the macro that gives their rate
@@ -85,9 +85,7 @@ class KernelApi(msgspec.Struct, frozen=True):
         )
 
     def accesses_registers(self, name: str) -> bool:
-        return (
-            name in self.readers or name in self.writers or name in self.blocks or name in self.other_widths
-        )
+        return name in self.readers or name in self.writers or name in self.blocks or name in self.unsupported
 
     def reads_registers(self, name: str) -> bool:
         return name in self.readers or (name in self.blocks and self.blocks[name].reads)
@@ -143,7 +141,7 @@ LINUX = KernelApi(
             ("writesl", "iowrite32_rep"), BlockAccessor(False, buffer=1, address=0, one_register=True)
         ),
     },
-    other_widths=_names("ioread16be ioread32be iowrite16be iowrite32be memset_io __memset_io"),
+    unsupported=_names("ioread16be ioread32be iowrite16be iowrite32be memset_io __memset_io"),
     delays={
         "ndelay": Pause(0, 1),
         "udelay": Pause(0, 1_000),

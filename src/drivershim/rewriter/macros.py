@@ -138,7 +138,7 @@ class Macros:
             # A 64-bit access may be handed to a helper that makes two of 32 bits.
             return not (api.width(name) == 64 and _ONE_CALL.fullmatch(body))
         # Statements around the same kind of call are barriers, tracing, or a loop that splits a long delay.
-        is_same_kind = name not in api.other_widths and all(
+        is_same_kind = name not in api.unsupported and all(
             api.width(each) == api.width(name) for each in reached
         )
         return has_statements and is_same_kind

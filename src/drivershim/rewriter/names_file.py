@@ -5,15 +5,14 @@ and kernel calls. docs/drivers.md describes the format.
 """
 
 import re
-import tomllib
 from collections import Counter
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, WriteAccessor
+from drivershim.versioned_toml import parse_table
 from grt_trust.errors import Malformed
-from grt_trust.os.text import decode_text
 
 FORMAT = 1
 MAX_FILE_SIZE = 1 << 20
@@ -23,7 +22,7 @@ _Entry = TypeVar("_Entry")
 _NANOSECONDS = {"ns": 1, "us": 1_000, "ms": 1_000_000}
 
 
-class _Reader(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class _ReaderEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     address: _Position | None = None
     offset: _Position | None = None
     bits: Literal[8, 16, 32, 64] = 32
@@ -38,7 +37,7 @@ class _Reader(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         return self.address or self.offset or 0
 
 
-class _Writer(_Reader, kw_only=True):
+class _WriterEntry(_ReaderEntry, kw_only=True):
     value: _Position
 
     def __post_init__(self) -> None:
@@ -47,7 +46,7 @@ class _Writer(_Reader, kw_only=True):
             raise ValueError("Expected the value and the register in different arguments")
 
 
-class _Delay(msgspec.Struct, forbid_unknown_fields=True):
+class _DelayEntry(msgspec.Struct, forbid_unknown_fields=True):
     unit: Literal["ns", "us", "ms"]
     length: _Position = 0
 
@@ -69,14 +68,9 @@ def read_names(file: str, data: bytes) -> KernelApi:
     A name in the file loses whatever meaning it has in Linux.
     """
     try:
-        table = tomllib.loads(decode_text(data))
-    except (ValueError, RecursionError) as error:
-        raise Malformed(f"{file} is not TOML ({str(error)[:200]}); correct it") from None
-    written = table.pop("format", None)
-    if type(written) is not int:
-        raise Malformed(f"{file} does not state its format; start it with the line `format = {FORMAT}`")
-    if written != FORMAT:
-        raise Malformed(f"{file} has format {written!s:.40}, and this release reads {FORMAT}; upgrade grt")
+        table = parse_table(file, data, FORMAT)
+    except ValueError as error:
+        raise Malformed(str(error)) from None
     try:
         return _build_api(msgspec.convert(table, _Names))
     except ValueError as error:
@@ -100,10 +94,10 @@ def _build_api(names: _Names) -> KernelApi:
             raise ValueError(f"`{name}` is not a valid function name")
         if roles > 1:
             raise ValueError(f"`{name}` has two roles")
-    readers = _convert_entries(names.readers, _Reader)
-    writers = _convert_entries(names.writers, _Writer)
+    readers = _convert_entries(names.readers, _ReaderEntry)
+    writers = _convert_entries(names.writers, _WriterEntry)
     accessors = {**readers, **writers}
-    delays = _convert_entries(names.delays, _Delay)
+    delays = _convert_entries(names.delays, _DelayEntry)
     base = (LINUX if names.linux else KernelApi()).without(given)
     return msgspec.structs.replace(
         base,

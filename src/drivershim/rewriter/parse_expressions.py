@@ -216,7 +216,7 @@ class ExpressionParser:
         arrow = kind_of(record) != "RECORD"
         node = self._node(NodeKind.MEMBER, cursor, [base], "->" if arrow else ".")
         member = cursor.referenced
-        node.name = member.spelling.encode().decode("latin-1")
+        node.name = PreprocessedUnit.encode(member.spelling)
         if member.is_bitfield():
             if arrow:
                 record = record.get_pointee() if kind_of(record) == "POINTER" else record.element_type

@@ -80,7 +80,7 @@ class FunctionParser:
             if node.type.category is not Category.FUNCTION:
                 continue
             name = node.name.removeprefix(MACRO_PREFIX)
-            if name in self._api.other_widths:
+            if name in self._api.unsupported:
                 cause = f"{name} is not a plain access to a register, and only those are recorded: use one"
                 yield self._source.refusal(node.start, cause)
             elif self._api.accesses_registers(name) and node not in callees:
@@ -88,7 +88,7 @@ class FunctionParser:
 
     def _declare(self, cursor: Cursor) -> Variable:
         variables = self._expressions.variables
-        name = cursor.spelling.encode().decode("latin-1")
+        name = PreprocessedUnit.encode(cursor.spelling)
         variable = Variable(name, self._expressions.type_of(cursor), len(variables))
         variable.is_function_pointer = libclang.is_function_pointer(cursor.type)
         variable.is_register = cursor.storage_class.name == "REGISTER"

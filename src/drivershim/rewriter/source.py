@@ -33,7 +33,7 @@ def raise_together(errors: Sequence[RewriteError]) -> None:
         raise errors[0]
 
 
-class Build(NamedTuple):
+class UnitBuild(NamedTuple):
     """What the rewriter must know of a unit's build, beyond its preprocessed text."""
 
     target: tuple[str, ...] = ()  # libclang's options for the machine and C's types; this machine's if none
@@ -63,8 +63,8 @@ class PreprocessedUnit:
     does not depend on where the driver lies.
     """
 
-    def __init__(self, name: str, text: str, build: Build | None = None) -> None:
-        self.build = build or Build()
+    def __init__(self, name: str, text: str, build: UnitBuild | None = None) -> None:
+        self.build = build or UnitBuild()
         self.name = PurePosixPath(name).name
         self.unit_name = f"{PurePosixPath(name).stem}.c"
         text = self.encode(text)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cloud_recorder.server.settings import PREFIX, RecorderSettings
+from cloud_recorder.server.settings import READER, RecorderSettings
 from grt.bench.environment import describe_machine, scratch_folder
 from grt.bench.scratch_device import zoo_skeleton
 from grt.bench.table import ResultTable
@@ -167,7 +167,7 @@ def _sizing_advice(results: ServiceResults) -> str:
 @contextlib.contextmanager
 def _run_recorder(home: Home) -> Iterator[str]:
     """Runs `grt serve` on a free port with default settings, and yields its URL."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(READER.prefix)}
     command = (sys.executable, "-P", "-m", "grt", "serve", "--port", "0", "--drain-seconds", "0")
     with tempfile.TemporaryFile() as log:
         environment["GRT_HOME"] = str(home.folder)

@@ -25,7 +25,7 @@ _PATH_FLAG = re.compile(r"(-I|-isystem|-iquote|-idirafter|-include|-imacros)(.*)
 _REGENERATE = "generate it again from the build"
 
 
-class _Entry(msgspec.Struct):
+class _DatabaseEntry(msgspec.Struct):
     directory: str
     file: str
     arguments: list[str] | None = None
@@ -36,14 +36,14 @@ def read_commands(database: Path, files: Sequence[Path], flags: Sequence[str]) -
     """Returns the command for each file, with the user's `flags` added. A file's first entry counts."""
     try:
         entries = msgspec.json.decode(
-            read_file(database, _MAX_FILE_SIZE, "compilation database"), type=list[_Entry]
+            read_file(database, _MAX_FILE_SIZE, "compilation database"), type=list[_DatabaseEntry]
         )
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{database} is not a compilation database ({error!s:.200}); {_REGENERATE}"
         ) from None
     names = {name for file in files for name in (file.name, file.resolve().name)}
-    by_file: dict[str, _Entry] = {}
+    by_file: dict[str, _DatabaseEntry] = {}
     for entry in entries:
         if entry.file.rpartition("/")[2] in names:
             if "\0" in "".join([entry.directory, entry.file, entry.command or "", *(entry.arguments or ())]):
@@ -59,7 +59,7 @@ def read_commands(database: Path, files: Sequence[Path], flags: Sequence[str]) -
     return {file: _command(database, by_file[os.path.realpath(file)], added) for file in files}
 
 
-def _command(database: Path, entry: _Entry, added: tuple[str, ...]) -> CompileCommand:
+def _command(database: Path, entry: _DatabaseEntry, added: tuple[str, ...]) -> CompileCommand:
     folder = Path(entry.directory)
     try:
         words = entry.arguments or shlex.split(entry.command or "")

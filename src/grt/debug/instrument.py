@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from drivershim.rewriter import Build, KernelApi, RewriteError, rewrite
+from drivershim.rewriter import KernelApi, RewriteError, UnitBuild, rewrite
 from drivershim.rewriter.macros import Macros
 from drivershim.rewriter.source import PreprocessedUnit
 from drivershim.symbols.rewritten import RewrittenDriver
@@ -64,7 +64,7 @@ class Obstacles(InputError):
 
 class _Unit(NamedTuple):
     text: str
-    build: Build
+    build: UnitBuild
     macros: Macros
 
 
@@ -173,7 +173,7 @@ def _preprocess(file: Path, flags: Sequence[str], api: KernelApi, command: Compi
         if offset >= 0:  # and not only in a folder's name
             raise source.refusal(offset, "this is not UTF-8 text: save the file as UTF-8, or use an escape")
     target = _target(file, command, macros) if command else ()
-    return _Unit(text, Build(target, bool(command), macros.tick_rates()), macros)
+    return _Unit(text, UnitBuild(target, bool(command), macros.tick_rates()), macros)
 
 
 def _target(file: Path, command: CompileCommand, macros: Macros) -> tuple[str, ...]:
@@ -188,9 +188,7 @@ def _target(file: Path, command: CompileCommand, macros: Macros) -> tuple[str, .
 
 @contextlib.contextmanager
 def _uapi_flags(file: Path) -> Iterator[list[str]]:
-    """Yields the flags by which a file in a Linux tree finds that tree's DRM uapi headers, and no others of
-    it.
-    """
+    """Yields the flags by which a file in a Linux tree finds only the DRM uapi headers of that tree."""
     folders = (parent / "include/uapi/drm" for parent in file.resolve().parents)
     found = next(filter(Path.is_dir, folders), None)
     if found is None:

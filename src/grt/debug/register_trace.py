@@ -3,13 +3,13 @@
 A trace is a CSV file whose columns are nanoseconds, R or W, the register's offset, and the value.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuspec.registers import WINDOW_SIZE
 from grt.errors import InputError
+from grt_trust.os.text import encoding_of
 
 MAX_TRACE_SIZE = 16 << 20  # about 600,000 accesses
 
@@ -50,8 +50,7 @@ def parse_trace(data: bytes) -> list[TracedAccess]:
 
 def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
     """Yields the number and the cells, in lower case, of each line that is not empty."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = data.decode(encoding_of(data), errors="replace")
     for number, line in enumerate(re.split(r"\r*\n|\r", text.lower()), 1):
         parts = _SEPARATOR.split(line) if "," not in line else line.split(",")
         cells = [cell.strip().strip('"').strip() for cell in parts]
