@@ -9,9 +9,20 @@ from client_tee.platforms.interface import Platform
 from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run, SetShapes, state_inputs
 from client_tee.protocol.in_place import check_updates_in_place
 from client_tee.tensor_group import TensorGroup, shaped
+from client_tee.tensor_memory import InputsAndOutputs
 from gpuspec.hardware import Memory
+from gpuspec.skus import SKUS
+from replayer.recording import RecordingBody
 from replayer.replay import Replayer
 from replayer.sizes import BadShape, CheckFailed
+from replayer.verify import verify
+
+
+def verify_on_device(platform: Platform, recording: RecordingBody) -> None:
+    """Verifies a recording's actions for the GPU that the TEE has just acquired, and zeroes its caches."""
+    identity, memory = platform.identity, platform.gpu.memory
+    verify(recording, identity.id, SKUS[identity.sku], memory)
+    InputsAndOutputs(recording, memory).zero_caches()
 
 
 class EntryPoint:

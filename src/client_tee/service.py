@@ -14,17 +14,15 @@ import msgspec
 from client_tee.failures import explain, explain_without_secrets
 from client_tee.hosting.base import Hosting
 from client_tee.jobs.base import SealedJob
-from client_tee.loaded_model import LoadedModel, LoadingModel
+from client_tee.loaded_model import LoadedModel, LoadingModel, verify_on_device
 from client_tee.platforms.interface import Platform, acquire_gpu, release_gpu
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Done, Failure
 from client_tee.protocol.match_manifest import check_recording
 from client_tee.recording_session import RecordingSession
 from client_tee.sealed_weights import LoadingSealedModel, WeightSealing
-from client_tee.tensor_memory import InputsAndOutputs
 from gpushim.messages import Failed
 from gpuspec.hardware import AccessFault, HardwareFailure
-from gpuspec.skus import SKUS
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import JOB_REPORT, Approval, KeyEscrow, claimed_build, read_manifest
@@ -34,7 +32,7 @@ from replayer.interpreter import Divergence
 from replayer.recording import RecordingBody
 from replayer.replay import BadIndex, Replayer
 from replayer.sizes import BadShape
-from replayer.verify import open_recording, verify
+from replayer.verify import open_recording
 
 _HOST_DATA_PURPOSE = "host"  # It keeps the key of the host's device-bound data apart from the TEE's own.
 
@@ -245,8 +243,7 @@ class TeeService:
         self.unload()
         acquire_gpu(self._platform)
         recording = open_recording(data, self._identity.policy)
-        verify(recording, self._identity.id, SKUS[self._identity.sku], self._gpu.memory)
-        InputsAndOutputs(recording, self._gpu.memory).zero_caches()
+        verify_on_device(self._platform, recording)
         return recording
 
 

@@ -7,7 +7,7 @@ import signal
 
 from grt.home.folder import Home
 from grt.hosted import link, owner
-from grt.hosted.client import HostedClient, Requirements
+from grt.hosted.client import HostedClient, ModelRequirements
 from grt.hosted.party import HostingParty
 from grt.recordings.remote.endpoint import Route
 from grt.sealed.model_file import HostedFile
@@ -77,4 +77,4 @@ class Parties:
         return asyncio.run(self.release_async(url, sealed, self.terms(*names, **options)))
 
     def client(self, url, name, **requirements):
-        return HostedClient(url, self.parties[name], Requirements(allow_unconfined=True, **requirements))
+        return HostedClient(url, self.parties[name], ModelRequirements(allow_unconfined=True, **requirements))

@@ -11,8 +11,8 @@ from replayer.recording import TensorBinding
 _MISFIT = "the sealed adapter does not fit its model; have it sealed again"
 
 
-class Adapter:
-    """It keeps a copy, since the GPU's inputs may be zeroed between users."""
+class AdapterInput:
+    """An adapter's weights in the GPU's memory. It keeps a copy, since inputs may be zeroed between users."""
 
     def __init__(self, key: bytes, place: TensorBinding, memory: Memory) -> None:
         self._key = key

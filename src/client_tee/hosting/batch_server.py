@@ -16,7 +16,7 @@ import numpy as np
 
 from client_tee.hosting.accounts import Rejection
 from client_tee.hosting.batch_tensors import BatchTensors, Draw, Row
-from client_tee.hosting.connection import Connection
+from client_tee.hosting.connection import PartyChannel
 from client_tee.hosting.server import Server
 from client_tee.protocol.party_messages import (
     FILLER_TOKEN,
@@ -40,7 +40,7 @@ _PROMPT_ROWS_BESIDE_ANSWERS = 64  # More would make the answers under way stutte
 class _Turn:
     """A request that has a slot."""
 
-    connection: Connection
+    connection: PartyChannel
     request: Generate
     text: list[int]  # the prompt, and then the answer so far
     cached_tokens: int
@@ -52,7 +52,7 @@ class _Turn:
 @dataclass(eq=False)
 class _Slot:
     number: int
-    holder: tuple[Connection, bytes] | None = None  # with its cache key
+    holder: tuple[PartyChannel, bytes] | None = None  # with its cache key
     tokens: list[int] = field(default_factory=list)  # whose keys and values are in the caches
     prompt_length: int = 0  # in its last request
     extent: int = 0  # how far the caches have been written since they were zeroed
@@ -75,17 +75,17 @@ class BatchServer(Server):
         self.largest_request = np.dtype(TOKEN_TYPE).itemsize * (batching.context + MAX_PAD)
 
     @property
-    def running(self) -> list[Connection]:
+    def running(self) -> list[PartyChannel]:
         return [turn.connection for _, turn in self._turns()]
 
-    def cancel(self, connection: Connection, number: int) -> None:
+    def cancel(self, connection: PartyChannel, number: int) -> None:
         super().cancel(connection, number)
         for slot, turn in self._turns():
             if turn.connection is connection and turn.request.number == number:
                 turn.ending = turn.ending or "cancelled"
                 self._finish_if_padded(slot, turn)
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: PartyChannel) -> None:
         super().forget(connection)
         for slot in self._slots:
             if slot.holder and slot.holder[0] is connection:
@@ -108,10 +108,9 @@ class BatchServer(Server):
             if not all(0 <= drawn[draw.slot] < self._tensors.words for draw in draws):
                 raise BadIndex
         except (BadIndex, CheckFailed):  # Requests are checked, so the fault is the model's.
+            failure = Rejection("gpu", "the model failed; tell its owner")
             for slot, turn in turns:
-                turn.connection.reject(
-                    turn.request.number, Rejection("gpu", "the model failed; tell its owner")
-                )
+                turn.connection.reject(turn.request.number, failure)
                 self._clear(slot)
             return True
         turn_in = {slot.number: turn for slot, turn in turns}
@@ -150,7 +149,7 @@ class BatchServer(Server):
     def _turns(self) -> list[tuple[_Slot, _Turn]]:
         return [(slot, slot.turn) for slot in self._slots if slot.turn]
 
-    def _begin(self, connection: Connection, request: Generate) -> None:
+    def _begin(self, connection: PartyChannel, request: Generate) -> None:
         prompt, holder = _prompt_of(request), (connection, request.cache_key)
         own = [slot for slot in self._slots if slot.holder == holder]
         source = max(own, key=lambda slot: (slot.shared_start(prompt), slot.turn is None), default=None)
@@ -188,9 +187,8 @@ class BatchServer(Server):
         rows: list[Row] = []
         draws = []
         # The shortest go first, and leave what they do not need to the others.
-        for done, (slot, turn) in enumerate(
-            sorted(turns, key=lambda pair: len(pair[1].text) - len(pair[0].tokens))
-        ):
+        shortest_first = sorted(turns, key=lambda pair: len(pair[1].text) - len(pair[0].tokens))
+        for done, (slot, turn) in enumerate(shortest_first):
             if turn.ending:
                 position = min(slot.prompt_length + turn.drawn - 1, self._batching.context - 1)
                 rows.append(Row(0, position, slot.number, True))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from client_tee.protocol.party_messages import SAMPLING_RANGES
 from gpuspec.hardware import Memory
 from grt_trust.errors import Malformed
 from grt_trust.jobs.manifest import Batching
@@ -49,22 +50,22 @@ class BatchTensors:
         self._caches = [bindings[name] for name in batching.stage.state.values()]
         try:
             self._tensors = {name: bindings[f"batch.{name}"] for name in (*_WHOLE_NUMBERS, *_BY_SLOT)}
-            (_, self.chunk), (self.slots, self.words) = (
-                self._tensors["rows"].shape,
-                self._tensors["seen"].shape,
-            )
+            _, self.chunk = self._tensors["rows"].shape
+            self.slots, self.words = self._tensors["seen"].shape
         except (KeyError, ValueError):
             raise _misfit() from None
-        slots, by_word = self.slots, ("float32", (self.slots, self.words))
-        wanted = [
-            *(
-                ("int64", shape)
-                for shape in ((2,), (len(Row._fields), self.chunk), (len(Draw._fields), slots))
-            ),
-            *(("int64", (slots,)), ("float32", (slots, 7)), by_word, by_word),
-        ]
+        slots = self.slots
+        wanted = {
+            "counts": ("int64", (2,)),
+            "rows": ("int64", (len(Row._fields), self.chunk)),
+            "draws": ("int64", (len(Draw._fields), slots)),
+            "tokens": ("int64", (slots,)),
+            "sampling": ("float32", (slots, len(SAMPLING_RANGES))),
+            "seen": ("float32", (slots, self.words)),
+            "uses": ("float32", (slots, self.words)),
+        }
         if (
-            [(tensor.dtype, tensor.shape) for tensor in self._tensors.values()] != wanted
+            {name: (tensor.dtype, tensor.shape) for name, tensor in self._tensors.items()} != wanted
             or not 0 < slots <= self.chunk
             or any(len(cache.shape) != 3 or cache.shape[1] != slots * self._context for cache in self._caches)
         ):
@@ -113,14 +114,14 @@ class BatchTensors:
 
     def _in_caches(self, slot: int, tokens: int) -> Iterator[tuple[int, int]]:
         """Yields the address and the size of a slot's first tokens, in each head of each cache."""
-        for cache in self._caches if tokens else ():
+        if not tokens:
+            return
+        for cache in self._caches:
             heads, capacity, _ = cache.shape
             for head in range(heads):
                 token_size = cache.size // (heads * capacity)
-                yield (
-                    cache.address + (head * capacity + slot * self._context) * token_size,
-                    tokens * token_size,
-                )
+                first = head * capacity + slot * self._context
+                yield cache.address + first * token_size, tokens * token_size
 
     def _whole(self, name: str) -> memoryview:
         """A view is never kept, since the memory takes each new one as a sign that the CPU has written."""

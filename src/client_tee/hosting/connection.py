@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from client_tee.hosting.accounts import Rejection
-from client_tee.hosting.grant import Part
+from client_tee.hosting.grant import ReleasedPart
 from client_tee.protocol import party_messages
 from client_tee.protocol.party_messages import FromTee, Rejected, ToTee
 from grt_trust.errors import ChannelBroken, Refused
@@ -16,11 +16,11 @@ MAX_MESSAGES_AHEAD = 4096  # that a party may send before the answers to them ha
 _MAX_HELLO_SIZE = 4 << 10
 
 
-class Connection:
+class PartyChannel:
     def __init__(self, identity: DeviceIdentity) -> None:
         self.channel = identity.party_channel(_MAX_HELLO_SIZE)
         self.party = ""  # its public key, once it is admitted
-        self.owns: Part | None = None  # unless it is a user's
+        self.owns: ReleasedPart | None = None  # unless it is a user's
         self.last_number = 0  # of its requests
         self.has_enquired = self.has_tokeniser = False
         self.is_over = False  # Nothing more is read, and it is forgotten once all is sent.

@@ -7,7 +7,7 @@ from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.hosting import HostingManifest
 
 
-class Part(Enum):
+class ReleasedPart(Enum):
     """A sealed file that an owner releases. One party may own both, and then releases each on its own."""
 
     MODEL = "model"
@@ -17,7 +17,7 @@ class Part(Enum):
 class Grant:
     """A key and its terms. What was used counts while the key is held, whatever another owner does."""
 
-    def __init__(self, part: Part, manifest: HostingManifest, escrow: KeyEscrow) -> None:
+    def __init__(self, part: ReleasedPart, manifest: HostingManifest, escrow: KeyEscrow) -> None:
         self.manifest = manifest
         self.escrow = escrow
         self.accounts = Accounts(manifest.terms, part.value)

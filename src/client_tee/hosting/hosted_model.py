@@ -8,8 +8,8 @@ import time
 
 from client_tee.hosting.accounts import Rejection
 from client_tee.hosting.base import Hosting
-from client_tee.hosting.connection import Connection
-from client_tee.hosting.grant import Grant, Part
+from client_tee.hosting.connection import PartyChannel
+from client_tee.hosting.grant import Grant, ReleasedPart
 from client_tee.hosting.release import Release
 from client_tee.hosting.server import MAX_SENT_TO_EACH, Server
 from client_tee.platforms.interface import Platform, acquire_gpu
@@ -41,15 +41,17 @@ class HostedModel(Hosting):
         self._window = window
         self._begin = begin
         self._adapter: AdapterCard | None = None
-        self._expected = {Part.MODEL: (begin.model, begin.owner)}  # each card's digest, and its owner's key
+        self._expected = {
+            ReleasedPart.MODEL: (begin.model, begin.owner)
+        }  # each card's digest, and its owner's key
         if begin.adapter is not None:
             self._adapter = adapter = documents.decode(begin.adapter, AdapterCard)
             adapter.check(begin.model)
-            self._expected[Part.ADAPTER] = adapter.digest(), adapter.owner.key
-        self._connections: dict[int, Connection] = {}
+            self._expected[ReleasedPart.ADAPTER] = adapter.digest(), adapter.owner.key
+        self._connections: dict[int, PartyChannel] = {}
         self._admitted: list[int] = []  # since the last answer
-        self._proposals: dict[Part, tuple[HostingManifest, KeyEscrow]] = {}
-        self._grants: dict[Part, Grant] = {}
+        self._proposals: dict[ReleasedPart, tuple[HostingManifest, KeyEscrow]] = {}
+        self._grants: dict[ReleasedPart, Grant] = {}
         self._release: Release | None = None  # once all are granted
         self._served_before = 0  # under earlier releases
         self._announced = self._owners_phases()
@@ -67,7 +69,7 @@ class HostedModel(Hosting):
             return None
         answer = self._release.load(command, self._window)
         if self._server:
-            self._tell_owners()
+            self._send_statuses()
         return answer
 
     def follow_revocations(self) -> None:
@@ -76,12 +78,11 @@ class HostedModel(Hosting):
             if self._release:
                 self._release.require_unrevoked_recorder()
         except Refused as error:
-            self._notice = (
-                f"the host unloaded the model because of its recorder: {str(error).partition(';')[0]}"
-            )
+            cause = str(error).partition(";")[0]
+            self._notice = f"the host unloaded the model because of its recorder: {cause}"
             self._scrub(f"{self._notice}; try later")
             self._begin_loading()
-            self._tell_owners()
+            self._send_statuses()
 
     def _give_up(self, release: Release, hosts_cause: Failed) -> None:
         failure = release.failure
@@ -89,7 +90,7 @@ class HostedModel(Hosting):
         self._grants.clear()
         for connection in self._owners():
             if failure:
-                known = failure if connection.owns is Part.MODEL else release.veiled(failure)
+                known = failure if connection.owns is ReleasedPart.MODEL else release.redacted(failure)
                 reason = f"at the host, {known.reason}"
             else:
                 reason = f"the host says: {printable(hosts_cause.reason)}"
@@ -109,9 +110,9 @@ class HostedModel(Hosting):
             return "loading"
         return "expired" if self._release.accounts.expired else "ready"
 
-    def _owners_phases(self) -> dict[Part, Phase]:
+    def _owners_phases(self) -> dict[ReleasedPart, Phase]:
         """To each owner, the other's expiry looks like the other's withdrawal."""
-        phases: dict[Part, Phase] = dict.fromkeys(self._expected, "waiting")
+        phases: dict[ReleasedPart, Phase] = dict.fromkeys(self._expected, "waiting")
         phase = self._phase
         for part, grant in self._grants.items():
             phases[part] = "pending" if phase == "expired" and not grant.accounts.expired else phase
@@ -121,11 +122,11 @@ class HostedModel(Hosting):
         self._draining = news.draining
         for number in news.opened:
             self._close(number)
-            self._connections[number] = Connection(self._platform.identity)
+            self._connections[number] = PartyChannel(self._platform.identity)
         if self._phase == "expired":
             self._apply_terms()
             if self._announced != self._owners_phases():
-                self._tell_owners()
+                self._send_statuses()
         for number, ciphertext in news.received:
             self._receive(number, ciphertext)
         for number in news.closed:
@@ -175,7 +176,7 @@ class HostedModel(Hosting):
                     self._admit(connection, message)
                     self._admitted.append(number)
                 elif connection.owns:
-                    self._obey_owner(connection, connection.owns, message)
+                    self._serve_owner(connection, connection.owns, message)
                 else:
                     self._serve_user(connection, message)
         except ChannelBroken:
@@ -196,7 +197,7 @@ class HostedModel(Hosting):
             raise Rejection("busy", _LOADING)
         return self._release, self._release.server
 
-    def _admit(self, connection: Connection, hello: ToTee) -> None:
+    def _admit(self, connection: PartyChannel, hello: ToTee) -> None:
         if not isinstance(hello, messages.Hello):
             raise _out_of_turn(hello)
         party, limit = connection.identify(hello.login), self._begin.limits.per_user_connections
@@ -205,7 +206,7 @@ class HostedModel(Hosting):
                 "busy", f"this party has {limit} connections, which is the host's limit; close one"
             )
         if hello.as_owner:
-            part = Part.ADAPTER if hello.of_adapter else Part.MODEL
+            part = ReleasedPart.ADAPTER if hello.of_adapter else ReleasedPart.MODEL
             if part not in self._expected:
                 raise Rejection("trust", "the host serves no adapter; have it started with --adapter")
             if party != self._expected[part][1]:
@@ -236,7 +237,7 @@ class HostedModel(Hosting):
         )
         connection.send(welcome)
 
-    def _serve_user(self, connection: Connection, message: ToTee) -> None:
+    def _serve_user(self, connection: PartyChannel, message: ToTee) -> None:
         release, server = self._loaded()
         match message:
             case messages.Generate() | messages.Infer() if message.number > connection.last_number:
@@ -255,7 +256,7 @@ class HostedModel(Hosting):
             case _:
                 raise _out_of_turn(message)
 
-    def _obey_owner(self, connection: Connection, part: Part, message: ToTee) -> None:
+    def _serve_owner(self, connection: PartyChannel, part: ReleasedPart, message: ToTee) -> None:
         match message:
             case messages.Propose(data, nonce):
                 manifest = documents.decode(data, HostingManifest)
@@ -273,15 +274,15 @@ class HostedModel(Hosting):
                 escrow.accept(documents.decode(approval, Approval))
                 del self._proposals[part]
                 self._grant(part, manifest, escrow)
-                self._tell_owners()
+                self._send_statuses()
             case messages.Withdraw():
                 self._proposals.pop(part, None)
                 self._unload(part)
-                self._tell_owners()
+                self._send_statuses()
             case _:
                 raise _out_of_turn(message)
 
-    def _grant(self, part: Part, manifest: HostingManifest, escrow: KeyEscrow) -> None:
+    def _grant(self, part: ReleasedPart, manifest: HostingManifest, escrow: KeyEscrow) -> None:
         """Takes an owner's terms. A policy that calls for another recording starts that release anew."""
         earlier, release, recorders = self._grants.get(part), self._release, manifest.recorders
         self._notice = ""
@@ -300,7 +301,7 @@ class HostedModel(Hosting):
         self._release = Release(self._platform, self._begin.limits, self._grants)
         self._releases += 1
 
-    def _status(self, part: Part) -> messages.Status:
+    def _status(self, part: ReleasedPart) -> messages.Status:
         model, phase = self._begin.model, self._owners_phases()[part]
         if not (grant := self._grants.get(part)):
             return messages.Status(model, phase, "", None, {}, [], self._adapter, self._notice)
@@ -308,16 +309,16 @@ class HostedModel(Hosting):
         release = grant.manifest.digest(), accounts.terms, accounts.used()
         return messages.Status(model, phase, *release, recorder, self._adapter, self._notice)
 
-    def _tell_owners(self) -> None:
+    def _send_statuses(self) -> None:
         self._announced = self._owners_phases()
         for connection in self._connections.values():
             if connection.owns:
                 connection.send(self._status(connection.owns))
 
-    def _owners(self) -> list[Connection]:
+    def _owners(self) -> list[PartyChannel]:
         return [each for each in self._connections.values() if each.owns]
 
-    def _users(self) -> list[Connection]:
+    def _users(self) -> list[PartyChannel]:
         return [each for each in self._connections.values() if each.party and not (each.owns or each.is_over)]
 
     def _apply_terms(self) -> None:
@@ -328,7 +329,7 @@ class HostedModel(Hosting):
             except Rejection as rejection:
                 self._dismiss(connection, rejection)
 
-    def _unload(self, part: Part = Part.MODEL) -> None:
+    def _unload(self, part: ReleasedPart = ReleasedPart.MODEL) -> None:
         """Forgets the part's key, and scrubs the GPU. Any other owner's key and accounts stay."""
         self._grants.pop(part, None)
         self._scrub(f"the owner has withdrawn the {part.value}; try later")
@@ -340,11 +341,11 @@ class HostedModel(Hosting):
         self._release = None
         acquire_gpu(self._platform)
 
-    def _dismiss(self, connection: Connection, rejection: Rejection) -> None:
+    def _dismiss(self, connection: PartyChannel, rejection: Rejection) -> None:
         connection.reject(0, rejection)
         self._end(connection)
 
-    def _end(self, connection: Connection) -> None:
+    def _end(self, connection: PartyChannel) -> None:
         connection.is_over = True
         if self._server:
             self._server.forget(connection)

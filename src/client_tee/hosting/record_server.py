@@ -1,4 +1,4 @@
-"""Serves a hosted model that is no language model: one run for each request, and one request at a time.
+"""Serves a hosted model other than a language model: one run for each request, and one request at a time.
 
 Between runs the GPU's inputs and outputs are zeroed. If the model has state, each connection's is kept here.
 Each run draws its random numbers from a secret seed of its own.
@@ -7,7 +7,7 @@ Each run draws its random numbers from a secret seed of its own.
 import secrets
 
 from client_tee.hosting.accounts import Rejection
-from client_tee.hosting.connection import Connection
+from client_tee.hosting.connection import PartyChannel
 from client_tee.hosting.server import Server
 from client_tee.jobs.record_tensors import Advice, RecordTensors
 from client_tee.protocol.match_manifest import MAX_RECORD_SIZE
@@ -42,9 +42,9 @@ class RecordServer(Server):
         self.interface = Tensors(inputs, outputs, state, card.ranges)
         self._tensors = RecordTensors(card, self.replayer, self._memory)
         self._entry = self._entry_point(0, stage)
-        self._states: dict[Connection, bytes] = {}
+        self._states: dict[PartyChannel, bytes] = {}
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: PartyChannel) -> None:
         super().forget(connection)
         self._states.pop(connection, None)
 
@@ -66,13 +66,14 @@ class RecordServer(Server):
     def _free_places(self) -> int:
         return 1
 
-    def _infer(self, connection: Connection, request: Infer) -> None:
+    def _infer(self, connection: PartyChannel, request: Infer) -> None:
         """A run that fails leaves the connection's state as it was before."""
         tensors, number = self._tensors, request.number
         inputs, outputs = self._input_layouts[request.padded], self._output_layouts[request.padded]
         state_layout = self._state_layouts[False]
         tensors.put(inputs, inputs.read_shapes(request.record), request.record)
-        if state := self._states.get(connection) if request.state is None else request.state:
+        state = self._states.get(connection) if request.state is None else request.state
+        if state:
             tensors.put(state_layout, state_layout.read_shapes(state), state)
         else:
             tensors.start_state()
@@ -92,7 +93,7 @@ class RecordServer(Server):
         _reject_unseen(connection, Rejected(number, "input", reason), outputs)
 
 
-def _reject_unseen(connection: Connection, rejected: Rejected, outputs: RecordLayout) -> None:
+def _reject_unseen(connection: PartyChannel, rejected: Rejected, outputs: RecordLayout) -> None:
     """Whether a run fails can depend on its data, so where results have one length, a failure has it too."""
     length = len(encode(Outputs(rejected.number, bytes(outputs.largest)))) if outputs.has_one_size else 0
     connection.channel.send(encode(rejected).ljust(length, b"\0"))

@@ -5,28 +5,28 @@ recording only encrypted under the model's key, to keep for the next release. An
 the recorder too, since a recording could output the adapter.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509 import Certificate
 
 from client_tee.failures import explain, explain_without_secrets
 from client_tee.hosting.accounts import JointAccounts
 from client_tee.hosting.batch_server import BatchServer
-from client_tee.hosting.grant import Grant, Part
+from client_tee.hosting.grant import Grant, ReleasedPart
 from client_tee.hosting.record_server import RecordServer
 from client_tee.hosting.server import Server
+from client_tee.loaded_model import verify_on_device
 from client_tee.platforms.interface import Platform, acquire_gpu
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Exchange, Failure, HostLimits, Recorded
 from client_tee.protocol.job_events import Completed
 from client_tee.protocol.match_manifest import check_card
 from client_tee.recording_session import RecordingSession
-from client_tee.tensor_memory import InputsAndOutputs
 from gpushim.messages import Failed, Request
 from gpushim.modes import DEFAULT_MODE
 from gpushim.recording_stats import CloudStats, RecordingStats
-from gpuspec.skus import SKUS
 from grt_trust.attestation.appraisal import (
     Claims,
     Occasion,
@@ -40,7 +40,7 @@ from grt_trust.jobs.hosting import Description, HostingManifest, RecorderPolicy
 from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
 from grt_trust.signed_file import signer_chain
 from replayer.replay import Replayer
-from replayer.verify import RECORDING, open_recording, verify
+from replayer.verify import RECORDING, open_recording
 
 _HIDDEN_FAILURE = (
     "the model could not be recorded or loaded, and since it is hidden only its owner is told why"
@@ -48,9 +48,9 @@ _HIDDEN_FAILURE = (
 
 
 class Release:
-    def __init__(self, platform: Platform, limits: HostLimits, grants: Mapping[Part, Grant]) -> None:
-        self._model, self._adapter = grants[Part.MODEL], grants.get(Part.ADAPTER)
-        self.accounts = JointAccounts(grants[part].accounts for part in Part if part in grants)
+    def __init__(self, platform: Platform, limits: HostLimits, grants: Mapping[ReleasedPart, Grant]) -> None:
+        self._model, self._adapter = grants[ReleasedPart.MODEL], grants.get(ReleasedPart.ADAPTER)
+        self.accounts = JointAccounts(grants[part].accounts for part in ReleasedPart if part in grants)
         self.server: Server | None = None  # once the model is loaded
         self.description = Description()
         self.recorder: list[bytes] = []  # the certificates of the recording's signer
@@ -60,11 +60,12 @@ class Release:
         self._escrow = self._model.escrow
         self._step: RecordingSession | Server | None = None
         self._hosts_history = b""
+        self._signer: Sequence[Certificate] = ()  # of the last recording that was opened
         self._signers_claims: Claims | None = None  # once a recording is accepted
 
     @property
     def manifest(self) -> HostingManifest:
-        """That of the model's owner."""
+        """The manifest that the model's owner has approved."""
         return self._model.manifest
 
     def is_accepted_by(self, recorders: RecorderPolicy) -> bool:
@@ -86,7 +87,7 @@ class Release:
         """Returns an owner's policy, with any newer lists that the device has."""
         return recorders.as_policy().with_lists_of(self._platform.identity.policy)
 
-    def veiled(self, cause: Failed) -> Failed:
+    def redacted(self, cause: Failed) -> Failed:
         """Returns what anyone but the model's owner may know of a failure."""
         return msgspec.structs.replace(cause, reason=_HIDDEN_FAILURE) if self.manifest.cover.hidden else cause
 
@@ -163,20 +164,15 @@ class Release:
         except Refused as error:
             raise Refused(f"the recorder is not trusted by the host's device: {error}") from None
         if self._adapter:
+            adapters_policy = self._policy_from(self._adapter.manifest.recorders)
             try:
-                appraise(
-                    self._signer,
-                    RECORDING.signer,
-                    self._policy_from(self._adapter.manifest.recorders),
-                    Occasion.KEPT,
-                )
+                appraise(self._signer, RECORDING.signer, adapters_policy, Occasion.KEPT)
             except Refused as error:
                 raise Refused(f"the adapter's owner does not accept the host's recorder: {error}") from None
         self.recorder = [certificate.public_bytes(Encoding.DER) for certificate in self._signer]
         acquire_gpu(self._platform)
-        verify(recording, identity.id, SKUS[identity.sku], gpu.memory)
+        verify_on_device(self._platform, recording)
         check_card(card, recording)
-        InputsAndOutputs(recording, gpu.memory).zero_caches()
         kind = BatchServer if card.batching else RecordServer
         adapter_key = self._adapter.escrow.model_key() if self._adapter else None
         replayer = Replayer(gpu, recording)
@@ -185,4 +181,4 @@ class Release:
     def _fail(self, cause: Failed) -> Failure:
         alert = self._step.channel.drain() if isinstance(self._step, RecordingSession) else b""
         self._step, self.failure = None, cause
-        return Failure(self.veiled(cause), alert)
+        return Failure(self.redacted(cause), alert)

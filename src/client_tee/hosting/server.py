@@ -6,8 +6,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from client_tee.hosting.accounts import JointAccounts, Rejection
-from client_tee.hosting.adapter import Adapter
-from client_tee.hosting.connection import Connection
+from client_tee.hosting.adapter import AdapterInput
+from client_tee.hosting.connection import PartyChannel
 from client_tee.jobs.base import Events, SealedJob
 from client_tee.protocol.commands import HostLimits
 from client_tee.protocol.job_events import Completed
@@ -24,7 +24,7 @@ MAX_QUEUED_BYTES = 256 << 20  # of one user's requests, and four times that of a
 
 
 class Waiting(NamedTuple):
-    connection: Connection
+    connection: PartyChannel
     request: Request
     tokens: int  # that it is charged when it starts
     since: float
@@ -51,16 +51,18 @@ class Server(SealedJob):
         self.served = 0
         self._accounts = accounts
         self._limits = limits
-        self._adapter = Adapter(adapter_key, self._inputs[ADAPTER_INPUT], memory) if adapter_key else None
+        self._adapter = (
+            AdapterInput(adapter_key, self._inputs[ADAPTER_INPUT], memory) if adapter_key else None
+        )
         self._last_served: dict[str, int] = {}  # the place in the round of each user who is waiting
         self._prepare()
 
     @property
-    def running(self) -> list[Connection]:
+    def running(self) -> list[PartyChannel]:
         """The connection of each request that has started, and has not ended."""
         return []
 
-    def submit(self, connection: Connection, request: Request) -> None:
+    def submit(self, connection: PartyChannel, request: Request) -> None:
         """Queues a request, or raises Rejection."""
         tokens = self._check(request)
         self._accounts.require_room(connection.party, tokens)
@@ -77,14 +79,14 @@ class Server(SealedJob):
             raise Rejection("busy", "the host's queue is full; try again soon")
         self.queue.append(Waiting(connection, request, tokens, time.monotonic()))
 
-    def cancel(self, connection: Connection, number: int) -> None:
+    def cancel(self, connection: PartyChannel, number: int) -> None:
         for waiting in self.queue:
             if waiting.connection is connection and waiting.request.number == number:
                 self.queue.remove(waiting)
                 connection.send(Finished(number, "cancelled", 0))
                 return
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: PartyChannel) -> None:
         """Drops a connection's requests, and zeroes whatever is kept of its earlier ones."""
         self.queue = [each for each in self.queue if each.connection is not connection]
 

@@ -21,9 +21,8 @@ from grt_trust.jobs.sealed_streams import Purpose, StreamReader
 from replayer.recording import TensorBinding
 from replayer.replay import Replayer
 
-Events = Generator[
-    JobEvent, memoryview, None
-]  # Each `yield` returns the ciphertext that its event asked for.
+# Each `yield` returns the ciphertext that its event asked for.
+Events = Generator[JobEvent, memoryview, None]
 
 WEIGHTS_DO_NOT_FIT = "the sealed model's weights do not fit its recording; have it sealed again"
 

@@ -15,7 +15,7 @@ from grt.errors import InputError
 from grt.files import read_file
 
 if TYPE_CHECKING:
-    from grt.hosted.client import Attested, HostedClient
+    from grt.hosted.client import HostedClient, VerifiedModel
 
 KEY_VARIABLE = "GRT_API_KEY"
 _MAX_KEY_FILE_SIZE = 4 << 10
@@ -72,7 +72,7 @@ def proxy(
 
     from client_tee.protocol.party_messages import MAX_PAD
     from grt.hosted.adapter_choice import AdapterChoice
-    from grt.hosted.client import HostedClient, Requirements
+    from grt.hosted.client import HostedClient, ModelRequirements
     from grt.hosted.digests import parse_digest
     from grt.hosted.party import HostingParty
     from grt.hosted.proxy.access import Access, is_loopback
@@ -86,7 +86,7 @@ def proxy(
     access.require_safe_on(address)
     party = HostingParty()
     adapter = AdapterChoice.of(party, adapter_owner, adapter_digest)
-    client = HostedClient(url, party, Requirements(owner, model, alone, allow_unconfined, adapter))
+    client = HostedClient(url, party, ModelRequirements(owner, model, alone, allow_unconfined, adapter))
 
     async def serve() -> None:
         try:
@@ -117,7 +117,7 @@ def _read_key(given: str | None, file: Path | None) -> str | None:
     return key
 
 
-async def _attest(client: "HostedClient") -> "Attested":
+async def _attest(client: "HostedClient") -> "VerifiedModel":
     """Connects, after waiting a while for a host that is busy."""
     import asyncio
 

@@ -29,7 +29,7 @@ _Reply = messages.Tokens | messages.Finished | messages.Outputs
 
 
 @dataclass(frozen=True)
-class Requirements:
+class ModelRequirements:
     """What a user asks of a hosted model, beyond its own policy and that it knows the owner."""
 
     owner: str | None = None  # a party's name
@@ -39,7 +39,7 @@ class Requirements:
     adapter: AdapterChoice | None = None
 
 
-class Attested(NamedTuple):
+class VerifiedModel(NamedTuple):
     """What a user has verified of a hosted model."""
 
     tee: Claims
@@ -148,18 +148,20 @@ class Answer:
 class HostedClient:
     """Use it from one event loop: `connect` first, and `close` at the end."""
 
-    def __init__(self, address: str, party: HostingParty, requirements: Requirements | None = None) -> None:
+    def __init__(
+        self, address: str, party: HostingParty, requirements: ModelRequirements | None = None
+    ) -> None:
         self.tokeniser = b""  # the file that the model's owner has sealed with it, if any
         self.connections = 0  # made so far; the TEE keeps a user's state for one connection
         self._route = Route.to_host(address)
         self._party = party
-        self._requirements = requirements or Requirements()
-        self._attested: Attested | None = None
+        self._requirements = requirements or ModelRequirements()
+        self._attested: VerifiedModel | None = None
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
         self._failure: Error | None = None  # of the last attempt to connect
 
-    async def connect(self) -> Attested:
+    async def connect(self) -> VerifiedModel:
         """Returns what has been verified, after connecting if there is no connection."""
         earlier_failure = self._failure
         async with self._connecting:
@@ -262,7 +264,7 @@ class HostedClient:
             )
             welcome = await link.expect(Welcome)
             # The owner may have released the model anew since the introduction, with another recorder.
-            attested = Attested(link.tee, self._examine(link.tee, welcome), welcome)
+            attested = VerifiedModel(link.tee, self._examine(link.tee, welcome), welcome)
             if self._requirements.alone and welcome.conversations and welcome.conversations.slots > 1:
                 raise TrustError(
                     f"the model runs {welcome.conversations.slots} conversations together; to have the GPU's "
@@ -280,7 +282,8 @@ class HostedClient:
         with as_user_errors():
             cover.check()
         recorder = self._party.examine_recorder(shown.recorder)
-        for part, before in self._attested.identity().items() if self._attested else ():
+        first = self._attested.identity() if self._attested else {}
+        for part, before in first.items():
             if _identity(tee, shown)[part] != before:
                 advice = "if you expect that, start again to accept it"
                 raise HostChanged(f"the host now shows another {part} than it did at first; {advice}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from client_tee.protocol.record_layout import RecordLayout
 from grt.errors import InputError
-from grt.hosted.client import Attested, HostedClient
+from grt.hosted.client import HostedClient, VerifiedModel
 from grt.language.encoder import Encoder
 from grt.language.tokeniser import Tokeniser
 from grt.sealed import plaintext
@@ -22,7 +22,7 @@ MAX_INPUTS = 2048  # in one call, as at OpenAI
 class Embedder:
     """A hosted encoder. With `pad`, all its records have one size, whatever the texts' lengths."""
 
-    def __init__(self, client: HostedClient, attested: Attested, pad: bool) -> None:
+    def __init__(self, client: HostedClient, attested: VerifiedModel, pad: bool) -> None:
         tensors = attested.welcome.tensors
         tokeniser = Tokeniser.unpack(client.tokeniser) if tensors and client.tokeniser else None
         if not (tensors and tokeniser and tokeniser.embedding) or tensors.state:

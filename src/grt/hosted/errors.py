@@ -30,7 +30,7 @@ _ERRORS: dict[Cause, type[Error]] = {
     "trust": TrustError,
     "link": LinkError,
     "gpu": GpuError,
-    "bug": GpuError,  # It is the host's, and nothing that a party's own program could mend.
+    "bug": GpuError,  # It is the host's, and nothing that a party's own program could fix.
     "not released": NotReleased,
     "expired": NotReleased,
     "not admitted": NotAdmitted,

@@ -86,14 +86,15 @@ async def withdraw(link: TeeLink) -> None:
 
 
 def _recorder_refused(cause: str) -> TrustError:
-    advice = (
-        "if you trust it, run `grt trust export` on the recorder, and give the result to `grt trust add` in "
-        "the owner's home"
-        if "unknown authority" in cause
-        else "give a new list from `grt trust revocations` to `grt trust add` here or on the recorder"
-        if "requires revocations" in cause
-        else "check --recorder, and `grt trust list` in the owner's home"
-    )
+    if "unknown authority" in cause:
+        advice = (
+            "if you trust it, run `grt trust export` on the recorder, and give the result to `grt trust add` "
+            "in the owner's home"
+        )
+    elif "requires revocations" in cause:
+        advice = "give a new list from `grt trust revocations` to `grt trust add` here or on the recorder"
+    else:
+        advice = "check --recorder, and `grt trust list` in the owner's home"
     return TrustError(
         f"the owner's policy refuses the host's recorder: {cause}; {advice}, or have the host use another "
         "with --server"

@@ -36,6 +36,8 @@ from grt_trust.jobs.manifest import AdapterCard, ModelCard, PartyKey
 
 
 class HostingParty(Party):
+    """A party that can release a model or an adapter to a host, and log in to one."""
+
     @property
     def home(self) -> Home:
         return self._home

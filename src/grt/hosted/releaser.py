@@ -55,7 +55,7 @@ class ReleaseListener(ProgressListener):
             warnings.warn(risk, ExposedToHost, stacklevel=1)
 
     def confirmed(self) -> None:
-        """Is called once the TEE has said that the new terms are in force. The model may yet have to load."""
+        """Receives the TEE's word that the new terms are in force. The model may yet have to load."""
 
     def note(self, text: str) -> None:
         """Receives a sentence on what a watch has seen or done."""
@@ -184,7 +184,9 @@ class Releaser:
     def _doubt(self) -> str:
         if self._is_confirmed:
             return ""
-        return UNCONFIRMED if self._is_change else _KEY_MAY_HAVE_LEFT if self.keys_sent else ""
+        if self._is_change:
+            return UNCONFIRMED
+        return _KEY_MAY_HAVE_LEFT if self.keys_sent else ""
 
     @contextlib.contextmanager
     def _taking_back_if_aborted(self, order: Order) -> Iterator[None]:
@@ -209,8 +211,8 @@ class Releaser:
                 require_adaptable(self.card)
         if not (policy.recorders.roots and policy.recorders.measurements):
             raise InputError("this home's policy accepts no recorder; trust one with `grt trust add`")
-        for recorder in policy.denied_ids.intersection(order.recorders):
-            raise InputError(f"the recorder {recorder} is revoked in this home's policy; name another")
+        if revoked := policy.denied_ids.intersection(order.recorders):
+            raise InputError(f"the recorder {min(revoked)} is revoked in this home's policy; name another")
 
     def _require_same_model(self, status: Status) -> None:
         if status.model != self.card.digest():
@@ -251,13 +253,9 @@ class Releaser:
 
 
 def _accepts(recorders: RecorderPolicy, chain: list[bytes]) -> bool:
+    certificates = list(map(x509.load_der_x509_certificate, chain))
     try:
-        appraise(
-            list(map(x509.load_der_x509_certificate, chain)),
-            Role.RECORDER_SIGNING,
-            recorders.as_policy(),
-            Occasion.REPLAY,
-        )
+        appraise(certificates, Role.RECORDER_SIGNING, recorders.as_policy(), Occasion.REPLAY)
     except Refused:
         return False
     return True

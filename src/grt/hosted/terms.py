@@ -87,7 +87,8 @@ def make_terms(
     if len(names) > MAX_USERS:
         raise InputError(f"a release names up to {MAX_USERS:,} users, not {len(names):,}; admit fewer")
     _require_distinct_keys(known, names)
-    for name in budgets.keys() - {*names, *([ANYONE] if admit_anyone else [])}:
+    if unadmitted := budgets.keys() - {*names, *([ANYONE] if admit_anyone else [])}:
+        name = min(unadmitted)
         option = "--admit-anyone" if name == ANYONE else "that name to --admit"
         raise InputError(f"{name[:60]!a} has a budget, but is not admitted; give {option}")
     for budget in (usual, *budgets.values()):
@@ -116,9 +117,8 @@ def _unix_time(expires: datetime | timedelta) -> float:
     now = time.time()
     if isinstance(expires, timedelta):
         moment = now + expires.total_seconds()
-    elif (
-        abs(expires.year - time.gmtime(now).tm_year) > MAX_YEARS
-    ):  # `timestamp` fails at the calendar's ends.
+    elif abs(expires.year - time.gmtime(now).tm_year) > MAX_YEARS:
+        # `timestamp` would fail at the calendar's ends.
         raise InputError(f"the expiry is in the year {expires.year}; give one in the next {MAX_YEARS} years")
     else:
         moment = expires.timestamp()

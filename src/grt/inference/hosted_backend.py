@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from grt.background_loop import BackgroundLoop
 from grt.errors import Error, GpuError, InputError
-from grt.hosted.client import Attested, HostedClient, Requirements
+from grt.hosted.client import HostedClient, ModelRequirements, VerifiedModel
 from grt.hosted.digests import parse_digest
 from grt.hosted.errors import HostChanged
 from grt.hosted.party import HostingParty
@@ -34,7 +34,7 @@ class HostedBackend:
         self.timings: Timings | None = None
         self._address = address
         self._party = HostingParty()
-        self._requirements = Requirements(owner, digest, allow_unconfined=allow_unconfined)
+        self._requirements = ModelRequirements(owner, digest, allow_unconfined=allow_unconfined)
         self._pad = bool(pad)
         self._first_state: dict[str, Array] | None = {}  # None once a run has left state in the TEE
         self._state_holder: _Connection | None = None  # the connection for which the TEE keeps that
@@ -42,7 +42,7 @@ class HostedBackend:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             started = time.perf_counter()
-            self._attested: Attested = self._loop.run(self._client.connect())
+            self._attested: VerifiedModel = self._loop.run(self._client.connect())
             self.load_seconds = time.perf_counter() - started
             self.engine = self._attested.tee.configuration.engine
             welcome = self._attested.welcome

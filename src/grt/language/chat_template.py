@@ -16,8 +16,8 @@ import msgspec
 
 from grt.errors import InputError
 from grt.language.hub import MISSING_EXTRA
-from grt.language.packed_tokeniser import printable
-from grt.language.render_messages import OUT_OF_TIME, READY, SIZE, Compile, Render, Reply, framed
+from grt.language.packed_tokeniser import one_line
+from grt.language.render_messages import OUT_OF_TIME, READY, SIZE, Compile, Render, RendererReply, framed
 
 MAX_CPU_SECONDS = 5
 MAX_MEMORY = 512 << 20
@@ -34,7 +34,7 @@ class UnusableTemplate(InputError):
     """The model's chat template is at fault, and not the messages. `cause` may come from the template."""
 
     def __init__(self, cause: str, advice: str = "send a plain prompt in place of messages") -> None:
-        self.cause = printable(cause)
+        self.cause = one_line(cause)
         super().__init__(f"the model's chat template is unusable ({self.cause}); {advice}")
 
 
@@ -58,7 +58,7 @@ class ChatTemplate:
     def __init__(self, template: str, special_tokens: dict[str, str]) -> None:
         self._template, self._special_tokens = template, special_tokens
         self._code = b""
-        self._renderer: _Renderer | None = None
+        self._renderer: _RendererProcess | None = None
         self._turn = threading.Lock()
 
     def render(self, messages: list[dict[str, str]]) -> str:
@@ -72,7 +72,7 @@ class ChatTemplate:
         try:
             if not (self._renderer and self._renderer.becomes_ready()):
                 self._end_renderer()
-                self._renderer = _Renderer()
+                self._renderer = _RendererProcess()
                 if not self._renderer.becomes_ready():
                     raise self._renderer.failure()
             reply = self._renderer.ask(request)
@@ -81,7 +81,7 @@ class ChatTemplate:
             raise
         if reply.outcome == "done":
             return reply.data
-        reason = printable(reply.data.decode(errors="replace"))
+        reason = one_line(reply.data.decode(errors="replace"))
         if reply.outcome == "refused":
             raise InputError(f"the model's chat template refuses these messages ({reason}); change them")
         raise UnusableTemplate(reason)
@@ -92,7 +92,7 @@ class ChatTemplate:
             renderer.end()
 
 
-class _Renderer:
+class _RendererProcess:
     """A process of `grt.language.renderer`. It ends by itself when this one does, as its input closes."""
 
     def __init__(self) -> None:
@@ -124,7 +124,7 @@ class _Renderer:
             self._last_words = notice
         return not _is_ready(self._replies, select.POLLIN, 0)  # That would be its end, or a reply too many.
 
-    def ask(self, request: Compile | Render) -> Reply:
+    def ask(self, request: Compile | Render) -> RendererReply:
         try:
             unsent = memoryview(framed(request))
             while unsent:
@@ -133,7 +133,7 @@ class _Renderer:
             (size,) = SIZE.unpack(self._receive(SIZE.size))
             if size > _MAX_REPLY_SIZE:
                 raise UnusableTemplate(f"its result is above {_MAX_REPLY_SIZE >> 20} MiB")
-            return msgspec.msgpack.decode(self._receive(size), type=Reply)
+            return msgspec.msgpack.decode(self._receive(size), type=RendererReply)
         except (BrokenPipeError, EOFError, ValueError):
             raise self.failure() from None
 

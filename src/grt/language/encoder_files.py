@@ -9,7 +9,7 @@ import msgspec
 from grt.errors import InputError
 from grt.files import read_file
 from grt.language.hub import Find, fetch
-from grt.language.packed_tokeniser import Pooling, printable
+from grt.language.packed_tokeniser import Pooling, one_line
 from grt.language.tokeniser_files import MAX_SETTINGS_SIZE
 
 _POOLINGS: dict[str, Pooling] = {
@@ -63,9 +63,10 @@ class EncoderFiles:
         self.normalises = any(each.kind == "Normalize" for each in self._modules) if self._modules else None
         self.lower_case = bool(sentences.do_lower_case)
         self.default_prompt = (usage.prompts or {}).get(usage.default_prompt_name or "")
-        self.first_position = 2 * (model.model_type in _FROM_TWO) if model.model_type else None
+        first_position = 2 if model.model_type in _FROM_TWO else 0
+        self.first_position = first_position if model.model_type else None
         positions = model.max_position_embeddings
-        self.most_tokens = _least(positions and positions - (self.first_position or 0))
+        self.most_tokens = _least(positions and positions - first_position)
         self.usual_tokens = _least(sentences.max_seq_length or tokeniser.model_max_length, self.most_tokens)
 
     def require_no_further_layers(self) -> None:
@@ -73,7 +74,7 @@ class EncoderFiles:
         for module in self._modules:
             if module.kind not in ("Transformer", "Pooling", "Normalize"):
                 raise InputError(
-                    f"the modules.json of {self._source} has the layer {printable(module.kind, 60)}, which "
+                    f"the modules.json of {self._source} has the layer {one_line(module.kind, 60)}, which "
                     "the ONNX model leaves out; export all its modules, with the output sentence_embedding"
                 )
 
@@ -87,7 +88,7 @@ class EncoderFiles:
         named = " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
         if named not in _POOLINGS:
             raise InputError(
-                f"{self._source} pools by {printable(named, 100) or 'no known rule'}, and grt only by "
+                f"{self._source} pools by {one_line(named, 100) or 'no known rule'}, and grt only by "
                 "mean, cls or last; export all its modules, with the output sentence_embedding"
             )
         return _POOLINGS[named]

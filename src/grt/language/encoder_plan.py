@@ -161,7 +161,9 @@ def _choose_output(
     of_texts, of_tokens = ([info.name for info in floats if len(_axes(info)) == rank] for rank in (2, 3))
     # An output with an unusual name is trusted only if there is no other that it could be.
     sentences = [name for name in of_texts if name in _SENTENCE_OUTPUTS or len(outputs) == 1]
-    tokens = [name for name in _TOKEN_OUTPUTS if name in of_tokens] or of_tokens * (len(of_tokens) == 1)
+    tokens = [name for name in _TOKEN_OUTPUTS if name in of_tokens]
+    if not tokens and len(of_tokens) == 1:
+        tokens = of_tokens
     if sentences and not pooling:
         return sentences[0], None
     if sentences and not tokens:

@@ -71,11 +71,11 @@ class TokeniserParts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def unusable(cause: str) -> InputError:
     """Returns the error for a packed tokeniser that is refused."""
     return InputError(
-        f"the model's tokeniser is unusable ({printable(cause)}); ask its owner to seal the model again"
+        f"the model's tokeniser is unusable ({one_line(cause)}); ask its owner to seal the model again"
     )
 
 
-def printable(text: str, limit: int = 300) -> str:
+def one_line(text: str, limit: int = 300) -> str:
     """Returns a model's own words in a form that is safe for a terminal: short, and on one line."""
     words = "".join(character if character.isprintable() else " " for character in text[: 4 * limit]).split()
     line = " ".join(words)

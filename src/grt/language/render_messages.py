@@ -24,7 +24,7 @@ class Render(msgspec.Struct, tag=True, array_like=True):
     now: str  # in ISO 8601, since confinement may hide the time zone's file
 
 
-class Reply(msgspec.Struct, array_like=True):
+class RendererReply(msgspec.Struct, array_like=True):
     outcome: Literal["done", "refused", "failed"]
     data: bytes  # the code, or else in UTF-8 the text or the reason
 

@@ -26,7 +26,7 @@ from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from grt.language.render_messages import OUT_OF_TIME, READY, SIZE, Compile, Render, Reply, framed
+from grt.language.render_messages import OUT_OF_TIME, READY, SIZE, Compile, Render, RendererReply, framed
 from grt_trust.os.confinement import confine_fork, confine_worker
 
 _REQUESTS = msgspec.msgpack.Decoder(Compile | Render)
@@ -125,18 +125,18 @@ class _Renderer:
         finally:
             os._exit(status)
 
-    def answer(self, message: bytes) -> Reply:
+    def answer(self, message: bytes) -> RendererReply:
         try:
             request = _REQUESTS.decode(message)
             if isinstance(request, Compile):
-                return Reply("done", marshal.dumps(self._environment.compile(request.template)))
+                return RendererReply("done", marshal.dumps(self._environment.compile(request.template)))
             # This refuses a lone surrogate, which a template can produce and no tokeniser accepts.
-            return Reply("done", self._render(request).encode())
+            return RendererReply("done", self._render(request).encode())
         except MemoryError:
-            return Reply("failed", f"it needs more than {self._memory >> 20} MiB of memory".encode())
+            return RendererReply("failed", f"it needs more than {self._memory >> 20} MiB of memory".encode())
         except Exception as error:  # A template can raise whatever Python's operators and methods do.
             reason = (str(error)[:1000] or type(error).__name__).encode(errors="replace")
-            return Reply("refused" if isinstance(error, _Refusal) else "failed", reason)
+            return RendererReply("refused" if isinstance(error, _Refusal) else "failed", reason)
 
     def _render(self, request: Render) -> str:
         environment, now = self._environment, datetime.fromisoformat(request.now)

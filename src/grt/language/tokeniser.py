@@ -12,9 +12,9 @@ from grt.errors import InputError
 from grt.language.chat_template import MAX_CHARACTERS, ChatTemplate, UnusableTemplate
 from grt.language.gguf_tokeniser import GgufTokeniser
 from grt.language.hub import MISSING_EXTRA
-from grt.language.packed_tokeniser import Embedding, TokeniserParts, printable, unusable
+from grt.language.packed_tokeniser import Embedding, TokeniserParts, one_line, unusable
 from grt.language.tokeniser_files import TokeniserFiles
-from grt.language.tokeniser_limits import require_modest
+from grt.language.tokeniser_limits import require_within_limits
 
 MAX_MESSAGES = 10_000
 
@@ -74,14 +74,14 @@ class Tokeniser:
         tokeniser = cls.__new__(cls)
         with _reporting(unusable):
             parts = TokeniserParts.unpack(data)
-            _require_modest(parts)
+            _require_within_limits(parts)
             tokeniser._load("the model", parts)
         return tokeniser
 
     def pack(self, embedding: Embedding | None = None) -> bytes:
         """Returns all of the tokeniser as one file, which names no path. An encoder's has its `embedding`."""
         with _reporting(lambda cause: InputError(f"the tokeniser cannot be sealed ({cause}); use another")):
-            _require_modest(self._parts)
+            _require_within_limits(self._parts)
             return msgspec.structs.replace(self._parts, embedding=embedding or self.embedding).pack()
 
     @property
@@ -122,9 +122,9 @@ class Tokeniser:
         """Returns whether this is the id of one of its tokens."""
         return type(token) is int and token in self._known_ids
 
-    def decoder(self) -> "Decoder":
+    def decoder(self) -> "TextDecoder":
         """Returns a decoder for one stream of tokens."""
-        return Decoder(self)
+        return TextDecoder(self)
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yields text as soon as no later token can change it. The pieces add up to the whole decoding."""
@@ -215,7 +215,7 @@ class Tokeniser:
                 )
 
 
-class Decoder:
+class TextDecoder:
     """Turns one stream of tokens into pieces of text that add up to its whole decoding.
 
     The library's own stream is not used, because it raises an error when a run of byte tokens is not
@@ -272,15 +272,15 @@ def _reporting(error_for: Callable[[str], InputError]) -> Iterator[None]:
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
-        raise error_for(printable(str(error))) from None
+        raise error_for(one_line(str(error))) from None
 
 
 def _failure(cause: str) -> InputError:
     return InputError(f"the model's tokeniser failed ({cause}); change the text, or use another model")
 
 
-def _require_modest(parts: TokeniserParts) -> None:
-    require_modest(parts.definition, msgspec.json.decode(parts.definition, type=_Definition).tokens())
+def _require_within_limits(parts: TokeniserParts) -> None:
+    require_within_limits(parts.definition, msgspec.json.decode(parts.definition, type=_Definition).tokens())
 
 
 def _parts_of(files: TokeniserFiles | GgufTokeniser) -> TokeniserParts:

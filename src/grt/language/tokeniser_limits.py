@@ -30,7 +30,7 @@ class _Stages(msgspec.Struct):
     decoder: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def require_modest(definition: bytes, tokens: Iterable[str]) -> None:
+def require_within_limits(definition: bytes, tokens: Iterable[str]) -> None:
     """Raises ValueError if a tokenizer.json, which has these tokens, is past a limit."""
     if max(map(len, tokens), default=0) > MAX_TOKEN_LENGTH:
         raise ValueError(f"it has a token of more than {MAX_TOKEN_LENGTH:,} characters")

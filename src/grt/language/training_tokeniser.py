@@ -99,7 +99,8 @@ class TrainingTokeniser(Tokeniser):
             # The turn ends with the next special token, or in a template without one, with white space.
             while last < len(ids) and not text[starts[last] : ends[last]].strip():
                 last += 1
-            last += last < len(ids) and text[starts[last] : ends[last]].strip() in self._added_texts
+            if last < len(ids) and text[starts[last] : ends[last]].strip() in self._added_texts:
+                last += 1
             learnt[first:last] = [True] * (last - first)
         lesson = Lesson([], [])
         for at in range(last):

@@ -6,23 +6,20 @@ The stream holds the vector that the base takes as its input `adapter`, padded i
 description holds the base's card, encrypted, so that the adapter's owner needs no other file for a release.
 """
 
-import contextlib
 import struct
-from collections.abc import Iterator
-from io import BufferedIOBase
-from pathlib import Path
 
 import numpy as np
 
-from grt.errors import TrustError, as_user_errors
+from grt.errors import as_user_errors
 from grt.files import StrPath, reading, whole_file
-from grt.sealed.file_start import read_start
+from grt.recordings.model_source import starts_with
+from grt.sealed.sealed_file import WeightsFile, read_start
 from grt.tensors.arrays import Array
 from grt.tensors.chunks import chunks_of
 from grt_trust.jobs import documents
 from grt_trust.jobs.hosting import MAX_DESCRIPTION_SIZE, Description, padded_adapter_size
 from grt_trust.jobs.manifest import AdapterCard, ModelCard
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter, looks_complete
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter
 
 MAGIC = b"GRT-ADP\n"
 VERSION = 1
@@ -43,17 +40,13 @@ def write(path: StrPath, key: bytes, card: AdapterCard, base: ModelCard, vector:
 
 def is_adapter(path: StrPath) -> bool:
     """Returns whether a file starts as a sealed adapter does. It leaves a pipe unread."""
-    if not Path(path).is_file():
-        return False
-    with reading(path, "sealed model") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    return starts_with(path, MAGIC)
 
 
-class AdapterFile:
+class AdapterFile(WeightsFile):
     """A sealed adapter's file. Anyone can read its signed `card`, but no weight."""
 
     def __init__(self, path: StrPath) -> None:
-        self._path = path
         with reading(path, "sealed adapter") as file, as_user_errors(f"{path}: "):
             wrong_kind = "is not a sealed adapter; make one with `grt seal adapter`"
             _, card_size, description_size = read_start(file, path, _HEADER, MAGIC, VERSION, wrong_kind)
@@ -61,17 +54,4 @@ class AdapterFile:
             self.card.check(self.card.model)
             self.description = file.read(min(description_size, MAX_DESCRIPTION_SIZE))
         self.owner, self.digest = self.card.owner, self.card.digest()
-        self._weights_start = _HEADER.size + card_size + description_size
-
-    @contextlib.contextmanager
-    def weights(self) -> Iterator[BufferedIOBase]:
-        """Opens the file, and yields it positioned at the start of the encrypted weights."""
-        with reading(self._path, "sealed adapter") as file:
-            file.seek(self._weights_start)
-            yield file
-
-    def require_whole(self) -> None:
-        """Refuses a file that is cut short, which the TEE would find only after both releases."""
-        with self.weights() as file:
-            if not looks_complete(file.read):
-                raise TrustError(f"{self._path} was altered or cut short; get a fresh copy")
+        super().__init__(path, "sealed adapter", _HEADER.size + card_size + description_size)

@@ -19,8 +19,8 @@ import numpy as np
 from client_tee.protocol.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading, whole_file
-from grt.sealed.file_start import read_start
 from grt.sealed.model_file import SealedModel
+from grt.sealed.sealed_file import read_start
 from grt.training.datasets import Dataset, DataSource
 from grt.training.hold_out import Share
 from grt.training.readers.examples import ExampleKind

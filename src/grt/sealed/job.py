@@ -27,11 +27,9 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
 from grt.tee.connection import TeeConnection
-from grt.tee.job_steps import advance
+from grt.tee.job_steps import advance, put_weights
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
-
-_WEIGHT_CHUNK = 4 << 20  # This much is still in the processor's cache when the TEE takes it.
 
 
 class RequestRefused(TrustError):
@@ -162,7 +160,7 @@ class Job:
                 match event:
                     case NeedsWeights():
                         self._has_weights = True
-                        size = weights.readinto1(self.tee.window[:_WEIGHT_CHUNK])
+                        size = put_weights(self.tee, weights)
                     case NeedsInputs(party):
                         size = requests[party].readinto1(self.tee.window)
                     case ResultBytes(by_receiver):

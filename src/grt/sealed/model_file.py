@@ -12,28 +12,24 @@ Version 3 is a training step that comes with a tokeniser. It has that where vers
 unencrypted, since the parties need it to seal their texts.
 """
 
-import contextlib
 import hashlib
 import itertools
-import mmap
-import os
 import struct
-from collections.abc import Iterator, Sequence
-from io import BufferedIOBase
+from collections.abc import Sequence
 
 from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading, whole_file
 from grt.model import Split
 from grt.recordings.model_source import SEALED_MAGIC
-from grt.sealed.file_start import read_start
+from grt.sealed.sealed_file import WeightsFile, read_start
 from grt.tensors.arrays import Array
 from grt.tensors.chunks import chunks_of
 from grt_trust.jobs import documents
 from grt_trust.jobs.documents import Signed
 from grt_trust.jobs.hosting import MAX_DESCRIPTION_SIZE, Description, ModelCover, require_hostable
 from grt_trust.jobs.manifest import ModelCard
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter, looks_complete
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter
 
 VERSION = 1
 VERSION_WITH_DESCRIPTION = 2
@@ -70,15 +66,13 @@ def write(
 ) -> None:
     """Writes a sealed model whose stream holds the weights and then `rest`. With a `cover`, it is hidden."""
     if cover:
-        header = file_header(
-            cover, b"", Description(card.canonical(), split.skeleton, tokeniser).encrypt(key)
-        )
+        description = Description(card.canonical(), split.skeleton, tokeniser).encrypt(key)
+        header = file_header(cover, b"", description)
     elif _has_open_tokeniser(card):
         header = file_header(card, split.skeleton, tokeniser)
     else:
-        header = file_header(
-            card, split.skeleton, tokeniser and Description(tokeniser=tokeniser).encrypt(key)
-        )
+        description = Description(tokeniser=tokeniser).encrypt(key) if tokeniser else b""
+        header = file_header(card, split.skeleton, description)
     writer = StreamWriter(key, Purpose.WEIGHTS)
     with whole_file(path) as file:
         file.write(header)
@@ -90,11 +84,10 @@ def write(
         file.write(writer.end())
 
 
-class ModelFile:
+class ModelFile(WeightsFile):
     """All that a sealed model's file shows without its key, whether the model is hidden or not."""
 
     def __init__(self, path: StrPath) -> None:
-        self._path = path
         with reading(path, "sealed model") as file, as_user_errors(f"{path}: "):
             wrong_kind = "is not a sealed model; make one with `grt seal model`"
             version, card_size, skeleton_size = read_start(
@@ -106,28 +99,17 @@ class ModelFile:
             front.check()
             self._front = front
             self._skeleton = file.read(min(skeleton_size, skeleton.MAX_BYTES))
-            self._weights_start = _HEADER.size + card_size + skeleton_size
+            weights_start = _HEADER.size + card_size + skeleton_size
             self._description = b""
             if version > VERSION:
                 size = int.from_bytes(file.read(_SIZE_FIELD), "little")
                 self._description = file.read(min(size, MAX_DESCRIPTION_SIZE))
-                self._weights_start += _SIZE_FIELD + size
+                weights_start += _SIZE_FIELD + size
+        super().__init__(path, "sealed model", weights_start)
         if isinstance(front, ModelCard) and hashlib.sha256(self._skeleton).hexdigest() != front.skeleton_hash:
             raise TrustError(f"the skeleton in {path} was altered or cut short; get a fresh copy")
         if self.stream_size() <= 0 and version > VERSION:
             raise TrustError(f"{path} was altered or cut short; get a fresh copy")
-
-    def stream_size(self) -> int:
-        """Returns the size of the encrypted weights, in bytes."""
-        with self.weights() as file:
-            return int(file.seek(0, os.SEEK_END) - self._weights_start)
-
-    @contextlib.contextmanager
-    def weights(self) -> Iterator[BufferedIOBase]:
-        """Opens the file, and yields it positioned at the start of the encrypted weights."""
-        with reading(self._path, "sealed model") as file:
-            file.seek(self._weights_start)
-            yield file
 
 
 class SealedModel(ModelFile):
@@ -163,16 +145,3 @@ class HostedFile(ModelFile):
         if self.card:
             with as_user_errors(f"{path}: "):
                 require_hostable(self.card)
-
-    def require_whole(self) -> None:
-        """Refuses a file that is cut short, which the TEE would find only after a release."""
-        with self.weights() as file:
-            rest = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))[file.tell() :]
-
-        def take(size: int) -> memoryview:
-            nonlocal rest
-            taken, rest = rest[:size], rest[size:]
-            return taken
-
-        if not looks_complete(take):
-            raise TrustError(f"{self._path} was altered or cut short; get a fresh copy")

@@ -101,9 +101,8 @@ class Terms(DocumentPart, frozen=True):
     expires: float | None = None  # as a Unix time
 
     def __post_init__(self) -> None:
-        if (
-            self.expires is not None
-        ):  # A whole number would be read back in another form, with another digest.
+        # A whole number would be read back in another form, with another digest.
+        if self.expires is not None:
             msgspec.structs.force_setattr(self, "expires", float(self.expires))
 
 

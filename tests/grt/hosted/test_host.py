@@ -20,7 +20,7 @@ from grt.errors import GpuError, InputError, LinkError, Transient, TrustError
 from grt.home.folder import Home
 from grt.hosted import link, owner
 from grt.hosted.errors import HostBusy, NotAdmitted, NotReleased
-from grt.hosted.host import pace
+from grt.hosted.host import rate_limit
 from grt.hosted.host.settings import READER, HostSettings
 from grt.recordings.remote.endpoint import Route
 from grt.sealed import Sampling
@@ -258,10 +258,10 @@ def test_settings_come_from_a_file_variables_and_flags():
         READER.gather(None, {}, {"server": ""})
 
 
-def test_a_pace_allows_a_burst_and_then_its_rate(monkeypatch):
+def test_a_rate_limit_allows_a_burst_and_then_its_rate(monkeypatch):
     now = 100.0
-    monkeypatch.setattr(pace.time, "monotonic", lambda: now)
-    limit, delays = pace.Pace(4), []
+    monkeypatch.setattr(rate_limit.time, "monotonic", lambda: now)
+    limit, delays = rate_limit.RateLimit(4), []
     for _ in range(8):
         delays.append(limit.delay())
         limit.spend()

@@ -11,7 +11,7 @@ from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
 from grt.home.policy_editor import revoke
 from grt.hosted import link
-from grt.hosted.client import HostedClient, Requirements
+from grt.hosted.client import HostedClient, ModelRequirements
 from grt.hosted.errors import HostChanged, NotAdmitted, NotReleased
 from grt.hosted.party import HostingParty
 from grt.recordings.remote.endpoint import Route
@@ -60,7 +60,7 @@ def heard(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def client_of(gateway, party, **requirements):
-    client = HostedClient(gateway.url, party, Requirements(**{"allow_unconfined": True} | requirements))
+    client = HostedClient(gateway.url, party, ModelRequirements(**{"allow_unconfined": True} | requirements))
     try:
         yield client
     finally:

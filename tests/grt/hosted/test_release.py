@@ -6,8 +6,10 @@ import contextlib
 import json
 import shutil
 import signal
+import sys
 import threading
 import time
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -22,7 +24,7 @@ from grt.errors import InputError, LinkError, Transient, TrustError
 from grt.home.folder import Home
 from grt.home.policy_editor import add_root, revoke
 from grt.hosted import releases
-from grt.hosted.client import HostedClient, Requirements
+from grt.hosted.client import HostedClient, ModelRequirements
 from grt.hosted.errors import BudgetSpent, HostChanged, NotAdmitted, NotReleased
 from grt.hosted.owner import Superseded
 from grt.hosted.releases import Budget, ExposedToHost, ReleaseListener
@@ -81,7 +83,7 @@ class World(Parties):
             await user.ask()
 
     def user(self, url, name):
-        return User(url, self.parties[name], Requirements(allow_unconfined=True))
+        return User(url, self.parties[name], ModelRequirements(allow_unconfined=True))
 
 
 class User(HostedClient):
@@ -391,8 +393,17 @@ def test_a_release_that_the_owner_breaks_off_is_not_left_for_a_watch(world, owne
     ("hook", "said"), [("stage", "no key has left"), ("confirmed", "THE RELEASE STANDS")]
 )
 def test_an_interrupted_release_says_whether_the_key_has_left(owner, url, hook, said):
-    listener, waiting = Log(), threading.main_thread().ident
-    interrupt = [lambda: (time.sleep(0.1), signal.pthread_kill(waiting, signal.SIGINT), time.sleep(0.2))]
+    def is_in(function):
+        stack = traceback.extract_stack(sys._current_frames()[waiting])
+        return function in [frame.name for frame in stack]
+
+    def press_ctrl_c():
+        """Holds the release up until its caller has cancelled it, and waits for its thread to end."""
+        wait_until(lambda: is_in("result"))
+        signal.pthread_kill(waiting, signal.SIGINT)
+        wait_until(lambda: is_in("join"))
+
+    listener, waiting, interrupt = Log(), threading.main_thread().ident, [press_ctrl_c]
     setattr(listener, hook, lambda *_: interrupt.pop()() if interrupt else None)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with pytest.raises(KeyboardInterrupt) as caught:

@@ -14,7 +14,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from cloud_recorder.server.handing_on import Subscription
 from gpushim.websocket import PongSender, split_ciphertext
 from grt.hosted.host.metrics import Outcome
-from grt.hosted.host.pace import Pace
+from grt.hosted.host.rate_limit import RateLimit
 from grt.hosted.host.settings import HostSettings
 from grt_trust.attestation.revocations import Revocations
 
@@ -29,7 +29,7 @@ def cost_of(piece: bytes) -> int:
     return len(piece) + _MESSAGE_COST
 
 
-class Connection:
+class PartySocket:
     def __init__(
         self,
         websocket: web.WebSocketResponse,
@@ -79,7 +79,9 @@ class Connection:
         self._queue(self._subscription.due(revocations), WSMsgType.TEXT)
 
     def _queue(self, pieces: Iterable[bytes], kind: WSMsgType) -> None:
-        for piece in () if self.outcome else pieces:
+        if self.outcome:
+            return
+        for piece in pieces:
             self._unsent.append((piece, kind))
             self.unsent_size += len(piece)
             self._has_work.set()
@@ -112,7 +114,7 @@ class Connection:
             self.cut("closed" if self.is_admitted else "not_admitted")
 
     async def _read(self, forward: Callable[[bytes], None]) -> None:
-        unrelayed = Pace(_UNRELAYED_PER_SECOND)
+        unrelayed = RateLimit(_UNRELAYED_PER_SECOND)
         while True:
             try:
                 message = await self._websocket.receive(self._settings.idle_seconds)

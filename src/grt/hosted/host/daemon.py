@@ -30,13 +30,13 @@ from cloud_recorder.server.http_server import (
 from cloud_recorder.server.logs import log
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
-from grt.hosted.host.connection import Connection
+from grt.hosted.host.connection import PartySocket
 from grt.hosted.host.hosting_tee import HostingTee
-from grt.hosted.host.metrics import HostPhase, Metrics
-from grt.hosted.host.pace import Pace
+from grt.hosted.host.metrics import HostMetrics, HostPhase
+from grt.hosted.host.rate_limit import RateLimit
 from grt.hosted.host.settings import HostSettings
 from grt.hosted.host.switchboard import NO_NEWS, Switchboard
-from grt.hosted.host.tee_keeper import TeeKeeper
+from grt.hosted.host.tee_supervisor import TeeSupervisor
 from grt.hosted.proxy.errors import ApiError
 from grt.recordings.remote.endpoint import HOST
 from grt.sealed.adapter_file import AdapterFile
@@ -62,10 +62,10 @@ class HostServer:
             {"adapter": adapter.digest, "adapter_owner": adapter.owner.name} if adapter else {}
         )
         self._settings = settings
-        self._handshakes = Pace(settings.handshakes_per_second)
+        self._handshakes = RateLimit(settings.handshakes_per_second)
         self._is_draining = False
-        self._metrics = metrics = Metrics()
-        self.keeper = TeeKeeper(
+        self._metrics = metrics = HostMetrics()
+        self.supervisor = TeeSupervisor(
             lambda: HostingTee(home, path, model, adapter, settings), settings, self.inactive, metrics
         )
         metrics.running.set_function(lambda: self._latest.running)
@@ -86,18 +86,18 @@ class HostServer:
         """Takes no more connections or requests, and waits up to `drain_seconds` for those under way."""
         self._is_draining = True
         log("draining", requests=self._latest.running + self._latest.waiting)
-        if switchboard := self.keeper.switchboard:
+        if switchboard := self.supervisor.switchboard:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(switchboard.drain(), self._settings.drain_seconds)
 
     @property
     def _latest(self) -> Relayed:
-        switchboard = self.keeper.switchboard
+        switchboard = self.supervisor.switchboard
         return switchboard.latest if switchboard else NO_NEWS
 
     @property
     def _phase(self) -> HostPhase:
-        return self._latest.phase if self.keeper.switchboard else "starting"
+        return self._latest.phase if self.supervisor.switchboard else "starting"
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         websocket = new_websocket()
@@ -112,7 +112,7 @@ class HostServer:
             return text_response("gone", 400)
         try:
             await websocket.prepare(request)
-            connection = Connection(websocket, transport, self._settings, Subscription(request.headers))
+            connection = PartySocket(websocket, transport, self._settings, Subscription(request.headers))
             await self._require_switchboard().serve(connection)
         except (ConnectionError, Busy):
             return text_response("gone", 400)
@@ -132,9 +132,9 @@ class HostServer:
     def _require_switchboard(self) -> Switchboard:
         if self._is_draining:
             raise Busy("it is shutting down", 1)
-        if not self.keeper.switchboard:
+        if not self.supervisor.switchboard:
             raise Busy("its TEE is starting", 1)
-        return self.keeper.switchboard
+        return self.supervisor.switchboard
 
     async def _point_to_proxy(self, request: web.Request) -> web.Response:
         if request.path.startswith("/v1/"):  # OpenAI's clients show an error's text only in this form.
@@ -150,8 +150,8 @@ class HostServer:
         return text_response(state, 200 if state == "ready" else 503)
 
     async def _show_metrics(self, request: web.Request) -> web.Response:
-        switchboard = self.keeper.switchboard
-        connections: Collection[Connection] = switchboard.connections.values() if switchboard else ()
+        switchboard = self.supervisor.switchboard
+        connections: Collection[PartySocket] = switchboard.connections.values() if switchboard else ()
         self._metrics.admitted.set(sum(each.is_admitted and not each.outcome for each in connections))
         self._metrics.backlog_bytes.set(sum(each.unsent_size for each in connections))
         return await metrics_response(self._metrics.registry)
@@ -180,8 +180,8 @@ async def running(
         )
     allow_many_descriptors()
     server = HostServer(home, path, model, adapter, settings)
-    await server.keeper.start()
-    async with accepting(server.app, listener, server.inactive, server.keeper.close):
+    await server.supervisor.start()
+    async with accepting(server.app, listener, server.inactive, server.supervisor.close):
         if not (model.card or settings.server):
             log("a local recorder shows this machine the hidden architecture; use --server", logging.WARNING)
         log(

@@ -23,10 +23,9 @@ from grt.tee.attestation_report import make_report
 from grt.tee.client import Tee
 from grt.tee.connection import as_failed
 from grt.tee.free_memory import require_room_for
-from grt.tee.job_steps import advance
+from grt.tee.job_steps import advance, put_weights
 from grt_trust.attestation.revocations import Revocations
 
-_WEIGHT_CHUNK = 4 << 20
 _LAST_COMMAND_SECONDS = 1.0
 
 
@@ -131,11 +130,11 @@ class HostingTee(Tee):
             self._open_recording()
             size = 0
             while isinstance(event := advance(self, size).event, NeedsWeights):
-                size = weights.readinto1(self.window[:_WEIGHT_CHUNK])
+                size = put_weights(self, weights)
         if self._adapter:
             with self._adapter.weights() as weights:
                 while isinstance(event, NeedsAdapter):
-                    event = advance(self, weights.readinto1(self.window[:_WEIGHT_CHUNK])).event
+                    event = advance(self, put_weights(self, weights)).event
 
     def _open_recording(self) -> None:
         """The recording is kept for the next release. The TEE has sealed it, and judges it anew each time."""

@@ -14,7 +14,7 @@ Outcome = Literal[
 ]
 
 
-class Metrics:
+class HostMetrics:
     """One host's counters and gauges, in a registry of their own."""
 
     def __init__(self) -> None:

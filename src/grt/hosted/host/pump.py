@@ -29,9 +29,8 @@ class Pump:
     ) -> None:
         """`on_load` is given the seconds that a load took, and its error if it failed."""
         self._loop = asyncio.get_running_loop()
-        self.failure: asyncio.Future[Exception] = (
-            self._loop.create_future()
-        )  # The TEE is then of no more use.
+        # Once this has a result, the TEE is of no more use.
+        self.failure: asyncio.Future[Exception] = self._loop.create_future()
         self._tee = tee
         self._on_relayed = on_relayed
         self._on_load = on_load

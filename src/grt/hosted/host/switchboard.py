@@ -10,9 +10,9 @@ from cloud_recorder.server.http_server import InactiveConnections
 from cloud_recorder.server.logs import log
 from cloud_recorder.tracebacks import redacted_traceback
 from grt.errors import Error
-from grt.hosted.host.connection import Connection
+from grt.hosted.host.connection import PartySocket
 from grt.hosted.host.hosting_tee import HostingTee
-from grt.hosted.host.metrics import Metrics, Outcome
+from grt.hosted.host.metrics import HostMetrics, Outcome
 from grt.hosted.host.pump import Pump
 from grt.hosted.host.settings import HostSettings
 from grt.tee.client import LEFT_TO_NUMPY
@@ -25,11 +25,11 @@ class Switchboard:
     """It lives as long as its TEE, and runs on the event loop, where it never waits for a socket."""
 
     def __init__(
-        self, tee: HostingTee, settings: HostSettings, inactive: InactiveConnections, metrics: Metrics
+        self, tee: HostingTee, settings: HostSettings, inactive: InactiveConnections, metrics: HostMetrics
     ) -> None:
         self.tee = tee
         self.latest = NO_NEWS  # the TEE's last answer
-        self.connections: dict[int, Connection] = {}
+        self.connections: dict[int, PartySocket] = {}
         self._settings = settings
         self._inactive = inactive
         self._metrics = metrics
@@ -41,7 +41,7 @@ class Switchboard:
         self._pump = Pump(tee, self._deliver, self._note_load)
         self.failure = self._pump.failure
 
-    async def serve(self, connection: Connection) -> None:
+    async def serve(self, connection: PartySocket) -> None:
         """Relays between a connection and the TEE, until either ends it."""
         number, started = next(self._numbers), time.monotonic()
         self.connections[number] = connection
@@ -113,7 +113,7 @@ class Switchboard:
             connection.hand_on(revocations)
             self._limit_backlog_after(connection)
 
-    def _limit_backlog_after(self, grown: Connection) -> None:
+    def _limit_backlog_after(self, grown: PartySocket) -> None:
         if not grown.is_behind:
             return
         connections = self.connections.values()

@@ -56,10 +56,8 @@ class Access:
     def check(self, request: web.Request) -> None:
         """Raises ApiError unless the request may be served."""
         headers = request.headers
-        from_page = "Origin" in headers or headers.get("Sec-Fetch-Site", "none") not in (
-            "none",
-            "same-origin",
-        )
+        site = headers.get("Sec-Fetch-Site", "none")
+        from_page = "Origin" in headers or site not in ("none", "same-origin")
         if from_page and headers.get("Origin") not in self._origins:
             advice = "to let in one of your own, start it with --allow-origin"
             raise ApiError(403, "origin_not_allowed", f"the proxy is closed to web pages; {advice}")

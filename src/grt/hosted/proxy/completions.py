@@ -13,7 +13,7 @@ from grt.hosted.errors import HostBusy
 from grt.hosted.proxy.answer_text import AnswerText
 from grt.hosted.proxy.bodies import ChatBody, CompletionBody
 from grt.hosted.proxy.errors import invalid
-from grt.hosted.proxy.replies import Reply, Usage
+from grt.hosted.proxy.replies import CompletionReply, TokenUsage
 from grt.language.tokeniser import PromptTooLong, Tokeniser
 from grt.sealed.sampling import Sampling
 
@@ -33,13 +33,13 @@ class Completer:
         self._pad = pad
         self._tokeniser = Tokeniser.unpack(client.tokeniser)
 
-    async def complete(self, body: ChatBody | CompletionBody, reply: Reply) -> Usage:
+    async def complete(self, body: ChatBody | CompletionBody, reply: CompletionReply) -> TokenUsage:
         """Gives `reply` the text of every choice. If one fails, the others are cancelled."""
         samplings = body.samplings()
         prompts = await asyncio.to_thread(self._prompts, body)
         pairs = ((prompt, sampling) for prompt in prompts for sampling in samplings)
         waiting = deque(_Choice(number, *pair) for number, pair in enumerate(pairs))
-        usage = Usage(prompt_tokens=sum(map(len, prompts)))
+        usage = TokenUsage(prompt_tokens=sum(map(len, prompts)))
         workers = min(len(waiting), self._conversations.slots)
 
         async def work() -> None:
@@ -94,7 +94,7 @@ class Completer:
         return prompt
 
     async def _answer(
-        self, choice: _Choice, body: ChatBody | CompletionBody, reply: Reply, usage: Usage
+        self, choice: _Choice, body: ChatBody | CompletionBody, reply: CompletionReply, usage: TokenUsage
     ) -> None:
         follows = () if isinstance(body, ChatBody) else choice.prompt
         text = AnswerText(self._tokeniser, self._conversations.end_tokens, body.stops(), follows)

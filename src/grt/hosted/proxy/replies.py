@@ -26,7 +26,7 @@ class Label(NamedTuple):
 
 
 @dataclass
-class Usage:
+class TokenUsage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -45,7 +45,7 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
     return web.Response(body=data, status=status, headers=headers, content_type="application/json")
 
 
-class Reply(ABC):
+class CompletionReply(ABC):
     """The response to one request, which may have several choices."""
 
     def __init__(self, label: Label, is_chat: bool, chat_object: str) -> None:
@@ -62,13 +62,13 @@ class Reply(ABC):
         """Takes a choice's next text, which is its last if it comes with a reason."""
 
     @abstractmethod
-    async def finish(self, usage: Usage) -> web.StreamResponse: ...
+    async def finish(self, usage: TokenUsage) -> web.StreamResponse: ...
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         raise error
 
 
-class WholeReply(Reply):
+class WholeReply(CompletionReply):
     def __init__(self, label: Label, is_chat: bool) -> None:
         super().__init__(label, is_chat, "chat.completion")
         self._pieces: dict[int, list[str]] = {}
@@ -82,12 +82,12 @@ class WholeReply(Reply):
             content = {"message": message} if self._is_chat else {"text": whole}
             self._choices[index] = _choice(index, content, finish_reason)
 
-    async def finish(self, usage: Usage) -> web.StreamResponse:
+    async def finish(self, usage: TokenUsage) -> web.StreamResponse:
         choices = [self._choices[index] for index in sorted(self._choices)]
         return json_response(self._heading | {"choices": choices, "usage": usage.body()})
 
 
-class StreamedReply(Reply):
+class StreamedReply(CompletionReply):
     """The stream opens with the first token, so that any earlier error can have its own HTTP status."""
 
     def __init__(self, label: Label, is_chat: bool, request: web.Request, include_usage: bool) -> None:
@@ -111,7 +111,7 @@ class StreamedReply(Reply):
             events += self._chunk(index, {"delta": {}} if self._is_chat else {"text": ""}, finish_reason)
         await self._write(events)
 
-    async def finish(self, usage: Usage) -> web.StreamResponse:
+    async def finish(self, usage: TokenUsage) -> web.StreamResponse:
         last = self._heading | {"choices": [], "usage": usage.body()}
         await self._write((_event(last) if "usage" in self._heading else b"") + b"data: [DONE]\n\n")
         return self._response

@@ -15,14 +15,14 @@ from aiohttp.typedefs import Handler
 
 from cloud_recorder.server.http_server import InactiveConnections, accepting
 from grt.errors import InputError
-from grt.hosted.client import Attested, HostedClient
+from grt.hosted.client import HostedClient, VerifiedModel
 from grt.hosted.embeddings import Embedder
 from grt.hosted.proxy import bodies
 from grt.hosted.proxy.access import Access
 from grt.hosted.proxy.bodies import MAX_BODY_SIZE, ChatBody, CompletionBody, EmbeddingBody
 from grt.hosted.proxy.completions import Completer
 from grt.hosted.proxy.errors import RETRY_SOON, ApiError, as_api_error, invalid
-from grt.hosted.proxy.replies import Label, Reply, StreamedReply, WholeReply, json_response
+from grt.hosted.proxy.replies import CompletionReply, Label, StreamedReply, WholeReply, json_response
 
 MAX_REQUESTS = 128  # under way at once
 READ_SECONDS = 60.0  # for a connection's first request to be let in, and for any body
@@ -37,13 +37,11 @@ _HUNG_UP = 499  # the status of a response that nobody is left to read
 _ROUTES = "/v1/models, /v1/chat/completions, /v1/completions and /v1/embeddings"
 
 
-def label_of(attested: Attested) -> Label:
+def label_of(attested: VerifiedModel) -> Label:
     """Names the model and any adapter by owner and card. The fingerprint also covers the TEE's code."""
     cover, adapter, tee = attested.welcome.cover, attested.welcome.adapter, attested.tee
-    name, parts = (
-        f"{cover.owner.name}-{cover.card[:16]}",
-        [cover.card, tee.measurement, tee.configuration.engine],
-    )
+    name = f"{cover.owner.name}-{cover.card[:16]}"
+    parts = [cover.card, tee.measurement, tee.configuration.engine]
     if adapter:
         name += f"+{adapter.owner.name}-{adapter.digest()[:16]}"
         parts.append(adapter.digest())
@@ -53,7 +51,7 @@ def label_of(attested: Attested) -> Label:
 class Proxy:
     """The aiohttp application for one hosted model. Making it reads the tokeniser, which takes a while."""
 
-    def __init__(self, client: HostedClient, attested: Attested, access: Access, pad: int) -> None:
+    def __init__(self, client: HostedClient, attested: VerifiedModel, access: Access, pad: int) -> None:
         conversations = attested.welcome.conversations
         self.label = label_of(attested)
         self._model = (
@@ -129,7 +127,7 @@ class Proxy:
         if not isinstance(self._model, Completer):
             raise invalid("model", "the hosted model writes no text; use /v1/embeddings", "unsupported_model")
         body = await _read(request, kind)
-        reply: Reply = WholeReply(self.label, kind is ChatBody)
+        reply: CompletionReply = WholeReply(self.label, kind is ChatBody)
         if body.stream:
             reply = StreamedReply(self.label, kind is ChatBody, request, body.stream_options.include_usage)
         try:

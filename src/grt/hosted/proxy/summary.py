@@ -1,12 +1,12 @@
 """Describes what a user has verified of a hosted model. What is risky is in capitals."""
 
-from grt.hosted.client import Attested
+from grt.hosted.client import VerifiedModel
 from grt.sealed.manifest_summary import DEVELOPMENT_AUTHORITY, amounts_text, time_text
 from grt_trust.jobs.hosting import Budget
 from grt_trust.os.confinement.shortfall import shortfall
 
 
-def describe(attested: Attested) -> str:
+def describe(attested: VerifiedModel) -> str:
     """Returns one statement on each line."""
     tee, recorder, welcome = attested
     cover, conversations = welcome.cover, welcome.conversations

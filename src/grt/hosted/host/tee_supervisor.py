@@ -1,4 +1,4 @@
-"""Defines `TeeKeeper`, which starts the TEE, and replaces it when it dies, hangs or has a GPU fault."""
+"""Defines `TeeSupervisor`, which starts the TEE, and replaces it when it dies, hangs or has a GPU fault."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from cloud_recorder.server.http_server import InactiveConnections
 from cloud_recorder.server.logs import log
 from grt.errors import TeeDied
 from grt.hosted.host.hosting_tee import HostingTee
-from grt.hosted.host.metrics import Metrics
+from grt.hosted.host.metrics import HostMetrics
 from grt.hosted.host.settings import HostSettings
 from grt.hosted.host.switchboard import Switchboard, log_failure
 from grt_trust.os.confinement.shortfall import shortfall
@@ -19,13 +19,13 @@ _LONGEST_PAUSE = 60.0
 _HEALTHY_SECONDS = 300.0  # A TEE that has lasted this long is replaced at once.
 
 
-class TeeKeeper:
+class TeeSupervisor:
     def __init__(
         self,
         new_tee: Callable[[], HostingTee],
         settings: HostSettings,
         inactive: InactiveConnections,
-        metrics: Metrics,
+        metrics: HostMetrics,
     ) -> None:
         self.switchboard: Switchboard | None = None  # unless there is no TEE
         self._new_tee = new_tee

@@ -1,9 +1,9 @@
-"""Defines `Pace`, which limits how often something may happen."""
+"""Defines `RateLimit`, which limits how often something may happen."""
 
 import time
 
 
-class Pace:
+class RateLimit:
     """A rate, with room for a burst of one second's worth."""
 
     def __init__(self, per_second: float) -> None:
