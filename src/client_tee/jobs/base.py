@@ -16,7 +16,7 @@ from client_tee.tensor_memory import InputsAndOutputs
 from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
-from grt_trust.jobs.manifest import ModelCard, Stage
+from grt_trust.jobs.manifest import ModelCard, NamedTensor, Stage
 from grt_trust.jobs.sealed_streams import Purpose, StreamReader
 from replayer.recording import TensorBinding
 from replayer.replay import Replayer
@@ -27,6 +27,13 @@ Events = Generator[JobEvent, memoryview, None]
 WEIGHTS_DO_NOT_FIT = "the sealed model's weights do not fit its recording; have it sealed again"
 
 
+def bindings_by_name(
+    tensors: Iterable[NamedTensor], bindings: Iterable[TensorBinding]
+) -> dict[str, TensorBinding]:
+    """Gives a recording's inputs or outputs, which have no names, those in the card."""
+    return dict(zip((tensor.name for tensor in tensors), bindings, strict=True))
+
+
 class SealedJob(ABC):
     def __init__(self, card: ModelCard, escrow: KeyEscrow, replayer: Replayer, memory: Memory) -> None:
         self.escrow = escrow
@@ -34,8 +41,8 @@ class SealedJob(ABC):
         self.replayer = replayer
         self._memory = memory
         recording = replayer.recording
-        self._inputs = dict(zip((tensor.name for tensor in card.inputs), recording.inputs, strict=True))
-        self._outputs = dict(zip((tensor.name for tensor in card.outputs), recording.outputs, strict=True))
+        self._inputs = bindings_by_name(card.inputs, recording.inputs)
+        self._outputs = bindings_by_name(card.outputs, recording.outputs)
         self._inputs_and_outputs = InputsAndOutputs(recording, memory)
         self._events: Events | None = None
 
@@ -88,9 +95,7 @@ class SealedJob(ABC):
             )
 
     def _entry_point(self, number: int, stage: Stage) -> EntryPoint:
-        outputs, inputs = list(self._outputs), list(self._inputs)
-        state = [(outputs.index(source), inputs.index(target)) for source, target in stage.state.items()]
-        return EntryPoint(self.replayer, self._memory, number, state)
+        return EntryPoint(self.replayer, self._memory, number, self._card.state_positions(stage))
 
     def _group(self, bindings: dict[str, TensorBinding], names: Iterable[str]) -> TensorGroup:
         return TensorGroup([bindings[name] for name in names], self._memory)

@@ -1,15 +1,14 @@
 """Defines `ResidentStep`, which runs the stages of a sealed training step on tensors in the GPU's memory."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from client_tee.jobs.base import bindings_by_name
 from client_tee.loaded_model import EntryPoint
 from client_tee.protocol.training_loop import Batch, Round, Vector, add_in_order
 from client_tee.tensor_group import TensorGroup
 from gpuspec.hardware import Memory
-from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.training_manifest import (
     LOSS,
     SCORE_NAMES,
@@ -37,17 +36,12 @@ class ResidentStep:
     def __init__(self, manifest: TrainingManifest, replayer: Replayer, memory: Memory) -> None:
         card, recording = manifest.model, replayer.recording
         self._manifest, self._sizes, self._memory = manifest, replayer.sizes, memory
-        self._inputs = _by_name(card.inputs, recording.inputs)
-        self._outputs = _by_name(card.outputs, recording.outputs)
+        self._inputs = bindings_by_name(card.inputs, recording.inputs)
+        self._outputs = bindings_by_name(card.outputs, recording.outputs)
         self._batch = TensorGroup(recording.inputs[: len(card.stages[0].inputs) - 1], memory)
-        inputs, outputs = list(self._inputs), list(self._outputs)
         # A share is added to the total here, and not copied to it as other state is.
         states = [
-            [
-                (outputs.index(source), inputs.index(target))
-                for source, target in stage.state.items()
-                if target != TOTAL
-            ]
+            [pair for pair in card.state_positions(stage) if card.inputs[pair[1]].name != TOTAL]
             for stage in card.stages
         ]
         self._entry_points = [EntryPoint(replayer, memory, *numbered) for numbered in enumerate(states)]
@@ -98,7 +92,3 @@ class ResidentStep:
 
     def _floats(self, binding: TensorBinding) -> Vector:
         return np.frombuffer(self._memory.view(binding.address, binding.size), "<f4")
-
-
-def _by_name(tensors: Sequence[NamedTensor], bindings: Sequence[TensorBinding]) -> dict[str, TensorBinding]:
-    return dict(zip((tensor.name for tensor in tensors), bindings, strict=True))

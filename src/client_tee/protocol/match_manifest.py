@@ -81,7 +81,7 @@ def _check_state(card: ModelCard, recording: RecordingBody) -> None:
         {tensor.name: n for n, tensor in enumerate(each)} for each in (card.inputs, card.outputs)
     )
     for stage in card.entries:
-        state = [(outputs[source], inputs[target]) for source, target in stage.state.items()]
+        state = card.state_positions(stage)
         io_map = IoMap(
             [inputs[name] for name in stage.inputs], [outputs[name] for name in stage.results], state
         )

@@ -103,6 +103,11 @@ def refuse_without_prefix(text: str) -> None:
         raise InputError(f"there is no file {text}; for a language model on the hub, give {_HUB}{text}")
 
 
+def module_names(given: list[str] | None) -> list[str]:
+    """Returns the modules to adapt, from an option that may be repeated or hold several with commas."""
+    return [name.strip() for listed in given or ["all-linear"] for name in listed.split(",")]
+
+
 def local_path(text: str) -> str:
     """Returns the file or folder that a MODEL argument or a tokeniser's name would be on this machine."""
     return text.removeprefix(_HUB)

@@ -57,7 +57,8 @@ def model(
     adapter_module: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="Leave that room only in these modules, as q_proj. [default: all-linear]"
+            metavar="NAME",
+            help="Leave that room only in these modules, as q_proj,v_proj. [default: all-linear]",
         ),
     ] = None,
     tokenizer: Annotated[
@@ -228,9 +229,8 @@ def model(
         elif is_language:
             from grt_models.language import AdapterShape, build_lazily
 
-            room = (
-                None if adapter_rank is None else AdapterShape(adapter_rank, adapter_module or ["all-linear"])
-            )
+            modules = language.module_names(adapter_module)
+            room = None if adapter_rank is None else AdapterShape(adapter_rank, modules)
             with language.opening(source) as files, _saying_warnings(progress):
                 network = build_lazily(
                     files,

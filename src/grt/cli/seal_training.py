@@ -72,7 +72,7 @@ def lora_step(
     from grt.training import LoraStep
     from grt_models.language import build_for_lora
 
-    names = [name.strip() for listed in modules or ["all-linear"] for name in listed.split(",")]
+    names = language.module_names(modules)
     with language.opening(source) as files:
         model = build_for_lora(files, rank, alpha=alpha, modules=names, length=length, quantise=quantise)
     try:

@@ -167,6 +167,11 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     def sizes_vary(self) -> bool:
         return self.ranges is not None
 
+    def state_positions(self, stage: Stage) -> list[tuple[int, int]]:
+        """Returns the position of each output that the stage feeds back, with that of its input."""
+        inputs, outputs = ([tensor.name for tensor in side] for side in (self.inputs, self.outputs))
+        return [(outputs.index(source), inputs.index(target)) for source, target in stage.state.items()]
+
     def check(self) -> None:
         """Checks the owner's signature, and that the stages fit the tensors. Raises Refused or Malformed."""
         if not self.is_signed_by(self.owner.key):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from grt.sealed.model_file import HostedFile
 from support.adapters import adapter_like_smollm
 from support.commands import WAIT_SECONDS, wait_until
 from support.host_operator import hosting
@@ -95,3 +96,10 @@ def test_files_that_do_not_go_together_are_refused_at_once(files):
         (3, "cut short", files.base, cut),
     ):
         assert cause in world.host.refusal(code, "host", model, "--adapter", adapter, "--port", 0)
+
+
+def test_the_modules_with_room_are_listed_as_those_of_lora_are(files):
+    room = "--adapter-rank", 4, "--adapter-module", "q_proj, v_proj", "--adapter-module", "up_proj"
+    sealed = files.world.seal(files.model, "--context", 100, *room, name="narrow")
+    names = {name.rpartition(".")[2] for name, _, _ in HostedFile(sealed).card.batching.adapter.modules}
+    assert names == {"q_proj", "v_proj", "up_proj"}
