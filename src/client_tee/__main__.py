@@ -7,13 +7,14 @@ to stdout, until the host closes the pipe. This is the one place that chooses an
 import gc
 import mmap
 import os
+from functools import partial
 
 
 def _serve() -> None:
     gc.disable()  # Booting makes many objects that last, and little garbage.
     from client_tee.platforms import simulated
     from client_tee.protocol.commands import Failure
-    from client_tee.protocol.serving import await_settings, serve_commands, take_stdout
+    from client_tee.protocol.serving import await_endorsement, await_settings, serve_commands, take_stdout
     from gpushim.messages import Failed
     from grt_trust.errors import Malformed, Refused
     from grt_trust.os.process_limits import explain_shortage
@@ -22,7 +23,7 @@ def _serve() -> None:
     settings = await_settings()
     try:
         window = memoryview(mmap.mmap(settings.window_fd, 0))
-        platform = simulated.boot(settings)
+        platform = simulated.boot(settings, partial(await_endorsement, answers_fd))
         # This imports numpy, which starts threads, so it must wait until the process is confined.
         from client_tee.service import TeeService
 

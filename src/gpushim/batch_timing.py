@@ -4,12 +4,14 @@ The timings go to the untrusted host, so they hold no register's value and no me
 """
 
 import time
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from gpushim.messages import Batch, CloudTimes, Report, WriteBack
-from gpushim.shim import GpuShim
+
+if TYPE_CHECKING:  # The host reads a `BatchRun`, and needs no shim.
+    from gpushim.shim import GpuShim
 
 MAX_TIMED_BATCHES = 20_000
 
@@ -32,7 +34,7 @@ class BatchRun(msgspec.Struct, array_like=True, frozen=True):
 class Stopwatch:
     """A wrapper around a `GpuShim` that times its first MAX_TIMED_BATCHES batches."""
 
-    def __init__(self, shim: GpuShim) -> None:
+    def __init__(self, shim: "GpuShim") -> None:
         self._shim = shim
         self._runs: list[BatchRun] = []
         self._remaining = MAX_TIMED_BATCHES

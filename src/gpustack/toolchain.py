@@ -11,7 +11,6 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -237,6 +236,7 @@ def _link(
 
 def _compile_side_by_side(units: Sequence[str], options: Sequence[str], folder: Path) -> list[str]:
     """Compiles the files, one on each core at a time, and returns the names of their objects."""
+    from concurrent.futures import ThreadPoolExecutor  # A start that finds its builds cached does without.
 
     def compile_unit(unit: str) -> str:
         _run_compiler([*options, "-c", unit, "-o", f"{unit}.o"], folder)

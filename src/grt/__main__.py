@@ -1,5 +1,5 @@
 """Runs the command line, as `python -m grt`."""
 
-from grt.cli import main
+from grt.cli import run_as_program
 
-main()
+run_as_program()

@@ -13,7 +13,6 @@ import simgpu.engine
 from gpustack import toolchain
 from gpustack.toolchain import ToolchainError
 from grt.errors import InputError
-from grt_trust.boot.measurement import measure
 from simgpu.engine.config import NAMES, EngineConfig
 
 MAX_THREADS = 64
@@ -80,6 +79,8 @@ def threads() -> int:
 
 def measurements() -> list[str]:
     """Returns the installed TEE's measurement with each engine, for an authority to endorse."""
+    from grt_trust.boot.measurement import measure
+
     configs = [EngineConfig("numpy"), EngineConfig("cuda")]
     with suppress(ToolchainError):
         configs.append(EngineConfig("cpu", bytes(build_library())))

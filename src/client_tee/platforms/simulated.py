@@ -6,6 +6,7 @@ This is the only module of the TEE that imports the simulator.
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ import msgspec
 
 from client_tee.protocol.commands import BusAccess, TeeSettings
 from gpuspec.skus import SKUS
+from grt_trust import identity_store
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed
@@ -76,9 +78,10 @@ class _SimulatedBus:
         return 0
 
 
-def boot(settings: TeeSettings) -> SimulatedPlatform:
+def boot(settings: TeeSettings, await_endorsement: Callable[[str], None]) -> SimulatedPlatform:
     """Measures the code, reads the home, confines this process, derives the keys and starts the GPU.
 
+    `await_endorsement` is given the measurement if the home has no update certificate for it.
     The GPU comes last, since it loads numpy, whose threads would escape a later confinement.
     """
     simulator = msgspec.json.decode(settings.platform, type=SimulatorSettings)
@@ -87,7 +90,11 @@ def boot(settings: TeeSettings) -> SimulatedPlatform:
     home = Path(os.fsdecode(settings.home))
     confine = partial(confine_tee, home) if engine_config.confinable and not settings.debug else None
     mode = BootMode.DEBUG if settings.debug else BootMode.NORMAL
-    identity = DeviceIdentity.load(home, measure("device", engine_code), engine_config.name, confine, mode)
+    code = measure("device", engine_code)
+    if not os.access(home / identity_store.update_certificate(code.measurement), os.F_OK):
+        await_endorsement(code.measurement)
+        code = measure("device", engine_code)  # The wait may have been long.
+    identity = DeviceIdentity.load(home, code, engine_config.name, confine, mode)
     try:
         engine = engine_config.start()
     except EngineUnavailable as error:

@@ -351,6 +351,15 @@ class BusValue(_TeeMessage):
     value: int
 
 
+class Unendorsed(_TeeMessage):
+    """A new TEE's answer to its first command, if its home has no update certificate for its code.
+
+    The host may now endorse that code, and must send the command again, which lets the TEE go on booting.
+    """
+
+    measurement: str
+
+
 class Failure(_TeeMessage):
     """The answer to a command that has failed, in the TEE or at the recorder."""
 
@@ -359,4 +368,4 @@ class Failure(_TeeMessage):
     fatal: bool = False  # The TEE can take no further command.
 
 
-Answer = Done | Exchange | Opened | Ran | Stepped | Relayed | Bytes | BusValue | Failure
+Answer = Done | Exchange | Opened | Ran | Stepped | Relayed | Bytes | BusValue | Unendorsed | Failure

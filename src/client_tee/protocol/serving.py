@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import select
 from collections.abc import Callable
 
 import msgspec
 
-from client_tee.protocol.commands import Answer, Command, TeeSettings
+from client_tee.protocol.commands import Answer, Command, TeeSettings, Unendorsed
 from grt_trust.os.framing import read_frame, write_frame
 
 _STDIN, _STDOUT, _STDERR = range(3)
@@ -24,6 +25,16 @@ def await_settings() -> TeeSettings:
     with contextlib.suppress(EOFError):
         if (data := read_frame(_STDIN)) is not None:
             return msgspec.json.decode(data, type=TeeSettings)
+    raise SystemExit
+
+
+def await_endorsement(answers_fd: int, measurement: str) -> None:
+    """Answers the first command with `Unendorsed`, and returns when it comes again, or else exits."""
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        if read_frame(_STDIN) is not None:
+            write_frame(answers_fd, msgspec.msgpack.encode(Unendorsed(measurement)))
+            select.select([_STDIN], [], [])
+            return
     raise SystemExit
 
 

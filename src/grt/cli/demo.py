@@ -66,7 +66,7 @@ def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str,
     # The cpu engine takes far longer to compile than it could save on so small a network.
     engine = engine_build.named_by_environment() or "numpy"
     with RecordingProvider(home, engine=engine) as provider:
-        provider.recorder.warm_up()  # the recorder starts while the slow imports below run
+        provider.recorder.warm_up()  # It builds its driver during the slow imports and the work below.
         import numpy as np
         from onnx.reference import ReferenceEvaluator
 
@@ -75,6 +75,9 @@ def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str,
 
         network = grt_models.build("mnist")
         split = Model.load(network).split()
+        (model_input,) = split.inputs
+        image = np.random.default_rng().standard_normal(_IMAGE_SHAPE, np.float32)
+        (reference,) = ReferenceEvaluator(network).run(None, {model_input.name: image})
         progress.stage("building the driver")
         provider.record(split.skeleton, RecordOptions("mds"))  # warms up the history of predictions
         recordings = {}
@@ -84,8 +87,5 @@ def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str,
         provider.recorder.close()
         provider.tee.open(recordings[mode].data)
         provider.tee.load(split)
-        (model_input,) = split.inputs
-        image = np.random.default_rng().standard_normal(_IMAGE_SHAPE, np.float32)
         (output,) = provider.tee.run([image]).values()
-    (reference,) = ReferenceEvaluator(network).run(None, {model_input.name: image})
     return recordings, float(np.abs(output - reference).max() / np.abs(reference).max())

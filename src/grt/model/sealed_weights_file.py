@@ -23,7 +23,6 @@ from grt.model.flatten.values import CheckOrigin
 from grt.model.load.graph import Metadata
 from grt.model.load.io import ValueInfo
 from grt.recordings.model_source import SEALED_WEIGHTS_MAGIC
-from grt_trust import device_bound
 
 VERSION = 1
 MAX_DESCRIPTION_SIZE = 16 << 20
@@ -69,6 +68,11 @@ class SealedWeightsFile:
     """A file whose clear part has been read and found whole. Its chunks are read for each load."""
 
     def __init__(self, path: StrPath) -> None:
+        from grt_trust.device_bound import (
+            OVERHEAD,  # It loads cryptography, which a plain model does not need.
+        )
+
+        self._chunk_size = MAX_WEIGHT_CHUNK + OVERHEAD
         self._path = Path(path).absolute()  # The program may change its folder before the next load.
         damaged = TrustError(f"{path} was altered or cut short; get a fresh copy, or seal the weights again")
         with reading(path, "sealed weights") as file:
@@ -88,7 +92,7 @@ class SealedWeightsFile:
         chunk_count = -(-weight_bytes // MAX_WEIGHT_CHUNK)
         if (
             hashlib.sha256(header + encoded + self.skeleton).digest() != digest
-            or chunks_size != weight_bytes + chunk_count * device_bound.OVERHEAD
+            or chunks_size != weight_bytes + chunk_count * OVERHEAD
         ):
             raise damaged
         try:
@@ -99,5 +103,5 @@ class SealedWeightsFile:
     def chunks(self) -> Iterator[bytes]:
         with reading(self._path, "sealed weights") as file:
             file.seek(self._chunks_start)
-            while chunk := file.read(MAX_WEIGHT_CHUNK + device_bound.OVERHEAD):
+            while chunk := file.read(self._chunk_size):
                 yield chunk

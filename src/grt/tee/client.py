@@ -22,7 +22,6 @@ from grt import engine_build
 from grt.errors import GpuError, TeeDied, require_workable_limits
 from grt.home.folder import Home
 from grt.home.revocation_changes import RevocationChanges
-from grt.measuring.installation import tee_measurement
 from grt.tee import environment
 from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send, send_settings
 from grt.tee.free_memory import require_room_for
@@ -81,7 +80,11 @@ class Tee:
         self.engine = engine_build.choose(engine)
         self.platform = choose_platform(platform)
         command = require_usable(self.platform, self.engine.name)
-        home.endorse_if_development(tee_measurement(self.engine.code()))
+        if self.platform != "process":  # A process TEE asks for its endorsement, if it lacks one.
+            from grt.measuring.installation import tee_measurement
+
+            home.endorse_if_development(tee_measurement(self.engine.code()))
+        self._home = home
         simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault(), timing, seed)
         self._revocations = RevocationChanges(home)
         process = launch(command, quiet=detached)
@@ -161,6 +164,9 @@ class Tee:
         except BaseException:
             self.kill()  # Otherwise this command's answer would be taken for the next one's.
             raise
+        if isinstance(answer, commands.Unendorsed):
+            self._home.endorse_if_development(answer.measurement)
+            return self._round_trip(command)
         return self._require_alive(answer)
 
     def invoke(self, command: Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:

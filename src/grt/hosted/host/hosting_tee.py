@@ -43,7 +43,6 @@ class HostingTee(Tee):
         super().__init__(home, settings.engine or None)
         self.revocations: tuple[Revocations, ...] = ()  # the home's, as of the last `relay`
         self._policy = FollowedPolicy(home)
-        self._home = home
         self._path = path
         self._model = model
         self._adapter = adapter
