@@ -224,7 +224,7 @@ def test_the_command_reports_streams_and_refuses(checkpoint, generator, tmp_path
     assert "takes 1 to 29" in device.refusal(2, "generate", model, TEXT, "--context", 30)
     assert "2 to 700 tokens" in device.refusal(2, "generate", model, TEXT, "--context", 701)
     assert "float32 or float16" in device.refusal(2, "generate", model, TEXT, "--cache-type", "int8")
-    assert "hf:FOLDER" in device.refusal(2, "generate", checkpoint, TEXT)
+    assert f"give hf:{checkpoint}" in device.refusal(2, "generate", checkpoint, TEXT)
 
 
 @pytest.mark.slow
