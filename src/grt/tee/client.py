@@ -161,12 +161,12 @@ class Tee:
     def _round_trip(self, command: Command) -> Answer:
         try:
             answer = round_trip(self._child.stdin.fileno(), self._child.stdout.fileno(), command)
+            if isinstance(answer, commands.Unendorsed):
+                self._home.endorse_if_development(answer.measurement)
+                return self._round_trip(command)
         except BaseException:
             self.kill()  # Otherwise this command's answer would be taken for the next one's.
             raise
-        if isinstance(answer, commands.Unendorsed):
-            self._home.endorse_if_development(answer.measurement)
-            return self._round_trip(command)
         return self._require_alive(answer)
 
     def invoke(self, command: Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import typer
 
+import grt
 import grt_models
 from grt.cli.app import app
 from grt.cli.commands import build_app
@@ -81,6 +82,16 @@ def test_a_process_launched_ahead_serves_the_first_tee_and_is_endorsed(tmp_path)
             assert tee.pid == ahead
             report = make_report(home, tee, "nonce")
     assert (home.folder / identity_store.update_certificate(report["measurement"])).exists()
+
+
+def test_a_tee_does_not_go_on_when_its_endorsement_fails(tmp_path):
+    home = Home(tmp_path / "home")
+    home.ensure()
+    (home.folder / identity_store.AUTHORITY_KEY).write_text("damaged")
+    with Tee(home, "cpu") as tee:
+        with pytest.raises(grt.Error, match=identity_store.AUTHORITY_KEY):
+            tee.abandon()
+        assert not tee.alive
 
 
 def test_a_process_launched_ahead_ends_with_a_block_that_does_not_take_it():
