@@ -129,6 +129,11 @@ def parse_pairs(texts: Sequence[str] | None, example: str, unique: bool = True) 
     return pairs
 
 
+def input_paths(specs: Sequence[str] | None) -> list[str]:
+    """Returns each path that these values of `--input` may mean. Both a name and a path may hold `=`."""
+    return [spec.split("=", names)[-1] for spec in specs or () for names in range(spec.count("=") + 1)]
+
+
 def load_model(text: str) -> "SplittableModel":
     """Loads the model that a MODEL argument names, whose weights may be sealed to the device."""
     from grt.model.sealed_weights import open_model

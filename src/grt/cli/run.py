@@ -78,7 +78,7 @@ def replay(
 ) -> None:
     """Replay a recording in the TEE, offline, on the model's weights and your inputs."""
     if output:
-        check_output(output, model, file, *inputs or ())
+        check_output(output, model, file, *options.input_paths(inputs))
     elif layers is None:
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     feedback = _parse_state(state)
@@ -153,7 +153,7 @@ def run(
         discard_unused()
         from grt.inference.hosted_backend import HostedBackend
 
-        check_output(output, *inputs or ())
+        check_output(output, *options.input_paths(inputs))
         with contextlib.closing(HostedBackend(model, owner, digest, allow_unconfined, pad)) as hosted:
             result = _time_at_host(hosted, inputs, output, repeat)
         _write_and_report(result, output, as_json, {"cached": True}, [])
@@ -163,7 +163,7 @@ def run(
     dims = options.parse_dims(dim)
     feedback = _parse_state(state)
     timed_layers = None if layers is None else LayerRange.parse(layers)
-    check_output(output, model, *inputs or ())
+    check_output(output, model, *options.input_paths(inputs))
     with ProgressDisplay() as progress:
         with RecordingProvider(Home.locate(), server, offline, engine, proxy, platform) as provider:
             from grt.inference.model_runner import ModelRunner
@@ -225,7 +225,7 @@ def native(
     """Run the whole GPU stack on a local GPU, with no TEE."""
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
-    check_output(output, model, *inputs or ())
+    check_output(output, model, *options.input_paths(inputs))
     sku = SKUS[Home.locate().sku]
     with ProgressDisplay() as progress:
         from grt.baselines.native import native

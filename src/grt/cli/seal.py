@@ -47,7 +47,7 @@ def inputs(
 
     if record and (inputs or stacked):
         raise InputError("each --record holds all of one record's inputs; leave out --input and --stacked")
-    check_output(output, manifest, *inputs or (), *record or ())
+    check_output(output, manifest, *options.input_paths(inputs), *options.input_paths(record))
     party = Party()
     job = options.read_document(manifest, "manifest")
     names = require_inference(parse_manifest(job)).inputs_of(party.name)

@@ -38,6 +38,15 @@ def test_revoking_a_root_twice_still_lets_it_be_added_again(run, tmp_path):
     assert len(load_policy(tmp_path / "home").devices.roots) == 2
 
 
+@pytest.mark.parametrize("command", ["run m.onnx", "native m.onnx", "replay m.grt --model m.onnx"])
+def test_the_output_cannot_replace_a_named_input(run, command):
+    np.save("a=b.npy", np.zeros(1))
+    with pytest.raises(grt.InputError, match=r"would replace a=b\.npy"):
+        run(f"{command} --input x=a=b.npy -o a=b.npy")
+    with pytest.raises(grt.InputError, match=r"m\.(onnx|grt)"):
+        run(f"{command} --input x=a=b.npy -o out.npy")
+
+
 def test_a_misspelt_accessor_is_pointed_out(run, tmp_path, capsys):
     (tmp_path / "a.c").write_text("unsigned rd(unsigned);\nunsigned f(void) { return rd(4); }\n")
     (tmp_path / "n.toml").write_text("format = 1\n[readers]\nrd.offset = 0\nread.offset = 0\n")
