@@ -15,7 +15,8 @@ def take_plain_values(command: Any, context: Any) -> None:
     """Has the parameters of a command or a group, which is about to parse, take plain values as they are."""
     types = get_type_hints(inspect.unwrap(command.callback)) if command.callback else {}
     for parameter in command.get_params(context):
-        parameter.process_value = partial(_process, parameter, types.get(parameter.name))
+        if hasattr(parameter, "get_runtime_param"):  # Only the releases that use pydantic have this.
+            parameter.process_value = partial(_process, parameter, types.get(parameter.name))
 
 
 def _process(parameter: Any, declared: object, context: Any, value: Any) -> object:
