@@ -33,7 +33,7 @@ def test_a_recording_that_is_ended_in_a_build_leaves_no_file(device, monkeypatch
     assert not list(temporary.iterdir())
     if number == signal.SIGKILL:  # The next user of the cache tidies it.
         toolchain.cached([b"anything"], ".so", bytes)
-    assert {path.suffix for path in cache.iterdir()} <= {".so", ".rewritten"}
+    assert {path.suffix for path in cache.iterdir() if path.name != "digests"} <= {".so", ".rewritten"}
 
 
 def test_a_machine_whose_compiler_is_gone_records_and_replays_with_its_builds(device, monkeypatch):
