@@ -97,14 +97,14 @@ class StreamedReply(CompletionReply):
         self._request = request
         self._response = web.StreamResponse(headers=_STREAM_HEADERS)
         self._writing = asyncio.Lock()
-        self._begun: set[int] = set()
+        self._choices_begun = 0
 
     async def add(self, index: int, text: str, finish_reason: FinishReason | None = None) -> None:
         events = b""
-        if index not in self._begun:
-            self._begun.add(index)
-            if self._is_chat:
-                events += self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
+        # OpenAI's client fails on a choice that begins before those of a lower index.
+        while self._is_chat and self._choices_begun <= index:
+            events += self._chunk(self._choices_begun, {"delta": {"role": "assistant", "content": ""}})
+            self._choices_begun += 1
         if text:
             events += self._chunk(index, {"delta": {"content": text}} if self._is_chat else {"text": text})
         if finish_reason:
