@@ -55,10 +55,14 @@ def refuse_state(feeds: Mapping[str, ArrayLike], state: Set[str]) -> None:
 
 def unmatched_pins(split: Split, pins: Mapping[str, Array]) -> list[str]:
     """Returns the names of the `pins` that a split does not have, or has with another value."""
+
+    def matches(value: Array, pinned: Array) -> bool:
+        if value.ndim != pinned.ndim:  # A pin is typed by hand, often without all of its brackets.
+            value, pinned = value.ravel(), pinned.ravel()
+        return _equals_pin(value, pinned)
+
     return [
-        name
-        for name, value in pins.items()
-        if name not in split.pins or not _equals_pin(value, split.pins[name])
+        name for name, value in pins.items() if name not in split.pins or not matches(value, split.pins[name])
     ]
 
 

@@ -59,6 +59,8 @@ def test_a_pin_that_was_rounded_still_finds_its_recording(server):
             assert np.array_equal(session.run(None, feeds)[0], np.full(3, 0.1, np.float32))
     with pytest.raises(grt.InputError, match="does not pin 'by'"):
         grt.Session(model, pin={"by": 0.2}, recording=recording)
+    with grt.Session(model, pin={"by": [0.1]}, recording=recording) as session:
+        assert np.array_equal(session.run(None, feeds)[0], np.full(3, 0.1, np.float32))
 
 
 def test_errors_leave_it_usable(server):
