@@ -130,7 +130,7 @@ def parse_pairs(texts: Sequence[str] | None, example: str, unique: bool = True) 
 
 
 def input_paths(specs: Sequence[str] | None) -> list[str]:
-    """Returns each path that these values of `--input` may mean. Both a name and a path may hold `=`."""
+    """Returns each path that these values of `--input` or `--pin` may mean. Names and paths may hold `=`."""
     return [spec.split("=", names)[-1] for spec in specs or () for names in range(spec.count("=") + 1)]
 
 

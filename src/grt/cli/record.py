@@ -55,9 +55,9 @@ def record(
             )
         job_cluster.record(cluster, model, output, settings, server, proxy, as_json)
         return
-    check_output(output, model)
+    check_output(output, model, *options.input_paths(pin))
     if trace:
-        check_output(trace, model)
+        check_output(trace, model, *options.input_paths(pin))
         if os.path.realpath(trace) == os.path.realpath(output) and not output.is_char_device():
             raise InputError("the timeline would replace the recording; give --trace and -o different files")
     with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as provider:

@@ -163,7 +163,7 @@ def run(
     dims = options.parse_dims(dim)
     feedback = _parse_state(state)
     timed_layers = None if layers is None else LayerRange.parse(layers)
-    check_output(output, model, *options.input_paths(inputs))
+    check_output(output, model, *options.input_paths(inputs), *options.input_paths(pin))
     with ProgressDisplay() as progress:
         with RecordingProvider(Home.locate(), server, offline, engine, proxy, platform) as provider:
             from grt.inference.model_runner import ModelRunner
@@ -225,7 +225,7 @@ def native(
     """Run the whole GPU stack on a local GPU, with no TEE."""
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
-    check_output(output, model, *options.input_paths(inputs))
+    check_output(output, model, *options.input_paths(inputs), *options.input_paths(pin))
     sku = SKUS[Home.locate().sku]
     with ProgressDisplay() as progress:
         from grt.baselines.native import native

@@ -117,7 +117,7 @@ def weights(
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
     bounds = options.parse_bounds(bound)
-    check_output(output, model)
+    check_output(output, model, *options.input_paths(pin))
     with ProgressDisplay() as progress:
         progress.stage("sealing the weights")
         source = options.model_source(model)

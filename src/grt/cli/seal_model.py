@@ -145,11 +145,12 @@ def model(
     bounds = options.parse_bounds(bound)
     pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
-    check_output(output, language.local_path(source), language.local_path(tokenizer or source))
+    sources = (*map(language.local_path, (source, tokenizer or source)), *options.input_paths(pin))
+    check_output(output, *sources)
     written = {output.resolve(): "--output"}
     for option, path in (("--card", card_file), ("--architecture", architecture)):
         if path:
-            check_output(path, language.local_path(source))
+            check_output(path, *sources)
             if (other := written.setdefault(path.resolve(), option)) != option:
                 raise InputError(f"{option} and {other} name the same file; give two")
     _check_room_for_adapter(adapter, adapter_rank, adapter_module, conversations)

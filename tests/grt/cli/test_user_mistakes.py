@@ -47,6 +47,13 @@ def test_the_output_cannot_replace_a_named_input(run, command):
         run(f"{command} --input x=a=b.npy -o out.npy")
 
 
+@pytest.mark.parametrize("command", ["run", "native", "record", "seal weights", "seal model"])
+def test_the_output_cannot_replace_a_pins_file(run, command):
+    np.save("k.npy", np.zeros(1))
+    with pytest.raises(grt.InputError, match=r"would replace k\.npy"):
+        run(f"{command} m.onnx --pin k=k.npy -o k.npy")
+
+
 def test_a_misspelt_accessor_is_pointed_out(run, tmp_path, capsys):
     (tmp_path / "a.c").write_text("unsigned rd(unsigned);\nunsigned f(void) { return rd(4); }\n")
     (tmp_path / "n.toml").write_text("format = 1\n[readers]\nrd.offset = 0\nread.offset = 0\n")
