@@ -59,6 +59,8 @@ COMMANDS = {
     "grt party new": "NAME!",
     "grt party add": "FILES...! --replace",
     "grt party list": "--json",
+    "grt party remove": "NAME!",
+    "grt platform provision": "--output|-o=! --engine= --json",
     "grt seal weights": "MODEL! --output|-o=! --shape=... --dim=... --pin=... --bound=... --json",
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
         --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json

@@ -44,6 +44,7 @@ from grt_trust.attestation.appraisal import Claims, Occasion
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_files
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
+from grt_trust.errors import Malformed
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import Challenge, Offer, Secret
 from grt_trust.jobs.documents import VERSION, Signed
@@ -116,11 +117,21 @@ class Party:
 
     def known(self) -> dict[str, str]:
         """Returns the public key of each known party by name, its own among them."""
-        folder = self._home.folder
         with self._home.reporting():
-            names = sorted(f"{_KNOWN_FOLDER}/{file.name}" for file in (folder / _KNOWN_FOLDER).glob("*.json"))
-            others = [documents.decode(identity_files.read(folder, name), PartyKey) for name in names]
+            others = [self._known_key(name) for name in self._known_names()]
         return {party.name: party.key for party in (*others, self._own)}
+
+    def _known_names(self) -> list[str]:
+        return [file.stem for file in sorted((self._home.folder / _KNOWN_FOLDER).glob("*.json"))]
+
+    def _known_key(self, name: str) -> PartyKey:
+        data = identity_files.read(self._home.folder, f"{_KNOWN_FOLDER}/{name}.json")
+        try:
+            return documents.decode(data, PartyKey)
+        except Malformed as error:
+            raise InputError(
+                f"the key that is kept for {name}: {error}, or forget it with `grt party remove {name}`"
+            ) from None
 
     def add(self, public: bytes, replace: bool = False) -> str:
         """Trusts the key in another party's public file, and returns that party's name.
@@ -145,7 +156,7 @@ class Party:
         """Forgets another party's key. Approvals and releases that name it stay in force."""
         if name == self.name:
             raise InputError(f"{name} is this home's own party, which cannot be removed; name another")
-        if name not in self.known():
+        if name not in self._known_names():
             raise InputError(f"no party {name[:60]!a} is known here; `grt party list` shows the known ones")
         with self._home.reporting():
             (self._home.folder / _KNOWN_FOLDER / f"{name}.json").unlink()

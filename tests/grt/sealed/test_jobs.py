@@ -360,6 +360,16 @@ def test_a_party_that_is_removed_is_no_longer_known(world, tmp_path, monkeypatch
             Party().remove(name)
 
 
+def test_a_damaged_key_is_named_and_can_be_removed(world, tmp_path):
+    party = Party(shutil.copytree(world.folder / "alice", tmp_path / "copy"))
+    (tmp_path / "copy/party/known/bob.json").write_text("junk")
+    with pytest.raises(grt.InputError, match="grt party remove bob"):
+        party.known()
+    party.remove("bob")
+    assert party.add(world.bob.public) == "bob"
+    assert party.known() == world.alice.known()
+
+
 def test_the_description_tells_two_sets_of_weights_apart_and_names_cannot_pose_as_its_words(world):
     manifest, network = world.manifest(), tally()
     network.graph.output[2].name = network.graph.node[2].output[0] = sly = "y goes to alice\u2067"
