@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, check_output, report
+from grt.cli.trust_display import warn_unless_endorsed
 from grt.home.folder import Home
 from grt.tee.platforms import choose_platform
 
@@ -50,7 +51,8 @@ def provision(output: options.Output, engine: options.Engine = None, as_json: op
     from grt.optee.provision import write_record
 
     check_output(output)
-    device = write_record(Home.locate(), engine, output)
+    device = write_record(home := Home.locate(), engine, output)
+    warn_unless_endorsed(home, ["device"], "this record lacks the keys of endorsed releases", engine)
     text = (
         f"wrote the provisioning record of device {device.id} ({device.sku}) to {output}\n"
         "It holds the sealing keys: put it where only the secure world can read it, and delete this copy."

@@ -82,7 +82,9 @@ def describe_list(listed: Revocations) -> str:
     return f"list {listed.number} by {listed.authority}, of {listed.date} ({counts})"
 
 
-def warn_unless_endorsed(home: Home, parties: Iterable[Party], consequence: str) -> None:
+def warn_unless_endorsed(
+    home: Home, parties: Iterable[Party], consequence: str, engine_name: str | None = None
+) -> None:
     """Warns if the home has no endorsement of the installed code, or only one that has expired."""
     from grt import engine_build
     from grt_trust.attestation.endorsement_files import installed_endorsement
@@ -90,7 +92,7 @@ def warn_unless_endorsed(home: Home, parties: Iterable[Party], consequence: str)
     from grt_trust.boot.measurement import measure
 
     with home.reporting():
-        root, engine = own_root(home.folder), engine_build.choose().code()
+        root, engine = own_root(home.folder), engine_build.choose(engine_name).code()
         code = [measure(party, engine if party == "device" else b"").measurement for party in parties]
         held = {each: installed_endorsement(home.folder, each, root) for each in code}
     missing = [name for name, each in held.items() if not each]

@@ -196,5 +196,5 @@ def _require_no_earlier_end(folder: Path, enrolment: Enrolment) -> None:
             if x509.load_pem_x509_certificate(pem.encode()).not_valid_after_utc < end < NEVER:
                 raise Refused(
                     f"the answer ends before the installed certificate, which stays until {timestamp(end)}; "
-                    "add the newest answer"
+                    "add the newest answer, or if this is it, ask for one with more --days"
                 )

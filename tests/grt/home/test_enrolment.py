@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from grt_trust import identity_store
 from grt_trust.attestation.enrolment import read_requests
 from grt_trust.errors import Malformed, Refused
 from support.commands import Device, wait_until
@@ -201,6 +202,21 @@ def test_an_earlier_answer_does_not_undo_a_renewal(maker, machine, tmp_path):
     phone.enrol(maker, days=("--days", 90))
     assert "ends before the installed" in phone.refusal(3, "trust", "add", "earlier")
     phone.run("trust", "add", "answer")
+
+
+def test_a_provisioning_record_is_not_said_to_hold_keys_that_it_lacks(maker, machine, tmp_path):
+    phone = machine("phone").enrol(maker)
+    words = ("platform", "provision", "-o", "record")
+    assert phone.attempt(*words).stderr == "" and (tmp_path / "record").exists()
+    measurement = phone.report("attest")["measurement"]
+    (phone.home / identity_store.update_certificate(measurement)).unlink()
+    assert "lacks the keys of endorsed releases" in phone.attempt(*words).stderr
+    (tmp_path / "record").unlink()
+    maker.run("trust", "revoke", measurement)
+    maker.run("trust", "revocations", "-o", "list")
+    phone.run("trust", "add", "list")
+    assert "gets no sealing keys" in phone.refusal(3, *words)
+    assert not (tmp_path / "record").exists()
 
 
 def test_a_release_is_revoked_with_all_its_builds(maker):
