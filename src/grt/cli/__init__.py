@@ -12,6 +12,7 @@ import sys
 from contextlib import nullcontext
 
 from grt.errors import Error, InputError, require_workable_limits
+from grt.tee.child_process import fill_standard_descriptors
 from grt.tee.launch import launching_ahead
 from grt_trust.os.process_limits import explain_shortage
 
@@ -31,6 +32,7 @@ def main() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         require_workable_limits()
+        _replace_closed_streams()
         _run_command(_first_word())
     except Error as error:
         print(f"grt: {' '.join(str(error).splitlines())}", file=sys.stderr)
@@ -43,6 +45,14 @@ def main() -> None:
             raise
         print(f"grt: {reason}", file=sys.stderr)
         sys.exit(InputError.exit_code)
+
+
+def _replace_closed_streams() -> None:
+    """Makes a stream that the caller has closed behave as /dev/null. Python leaves it as None."""
+    fill_standard_descriptors()
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", errors="replace"))
 
 
 def _run_command(first_word: str) -> None:
@@ -62,7 +72,7 @@ def run_as_program() -> None:
     @atexit.register  # The first handler runs last, after those of the command and its libraries.
     def exit_at_once() -> None:
         if succeeded and _first_word() in _SHORT_COMMANDS:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
+            for stream in (sys.stdout, sys.stderr):
                 stream.flush()
             os._exit(0)
 

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 _EXIT_TIMEOUT_SECONDS = 5.0
+_STDERR = 2
 
 
 class ChildProcess:
@@ -66,6 +67,16 @@ class ChildProcess:
         self._process.returncode = 0
         self.stdin.close()
         self.stdout.close()
+
+
+def fill_standard_descriptors() -> None:
+    """Opens /dev/null as each of stdin, stdout and stderr that is closed.
+
+    Otherwise a file that is meant for a child takes that number, and the child's pipe then replaces it.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

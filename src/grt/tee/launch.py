@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from grt.tee.child_process import ChildProcess
+from grt.tee.child_process import ChildProcess, fill_standard_descriptors
 from grt_trust.os.memory_files import memory_file
 
 PROCESS_TEE = ("client_tee",)
@@ -19,6 +19,7 @@ class TeeProcess:
 
     def __init__(self, command: Sequence[str], quiet: bool) -> None:
         module, *arguments = command
+        fill_standard_descriptors()
         self.window_file = os.fdopen(memory_file("grt-window", sealable=True), "r+b")
         try:
             self.child = ChildProcess(module, arguments, self.window_file.fileno(), quiet=quiet)

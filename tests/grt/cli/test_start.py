@@ -57,6 +57,14 @@ def test_a_cached_run_loads_only_what_a_replay_needs(tmp_path):
         assert "numpy" in loaded and not loaded & set(names.split())
 
 
+def test_closed_standard_streams_do_not_stop_a_command(tmp_path):
+    np.savez(tmp_path / "in.npz", input=np.ones((1, 1, 28, 28), np.float32))
+    device = Device(tmp_path)
+    device.program = ("sh", "-c", '"$@" <&- >&- 2>&-', "sh", *device.program)
+    device.run("run", "zoo:mnist", "--input", "in.npz", "-o", "out.npz", "--layers", ":")
+    assert np.load(tmp_path / "out.npz")["output"].shape == (1, 10)
+
+
 def test_little_is_loaded_before_the_tee_is_launched():
     code = "import sys, grt.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()

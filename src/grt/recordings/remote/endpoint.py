@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from gpustack import build_folders
 from grt.errors import InputError
 from grt.home.folder import Home
-from grt.tee.child_process import ChildProcess
+from grt.tee.child_process import ChildProcess, fill_standard_descriptors
 
 # Importing aiohttp reads the system's certificates, which is slow and of no use to a recorder.
 _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
@@ -125,6 +125,7 @@ class _LocalRecorder:
         self._owner = os.getpid()
         self._ready = False
         self._failed = False
+        fill_standard_descriptors()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
             fd = listener.fileno()
