@@ -2,7 +2,8 @@
 
 Never regenerate them: a new format gets a new folder. Their secrets guard nothing. `maker` is a production
 authority, and `host` a device that boots only endorsed code. Alice owns the models, and Bob the data and an
-adapter.
+adapter. The folder `language` has homes of its own, for a language model's jobs on a cluster of two devices.
+A recorder's settings and a names file have not changed since `release_0_1`.
 """
 
 import hashlib
@@ -14,16 +15,19 @@ import numpy as np
 import onnx
 import openai
 import pytest
+from safetensors.numpy import load_file
 
 from cloud_recorder import history_file
 from cloud_recorder.plugins.manifest import parse_manifest
+from grt.debug.timeline import read_totals
 from grt.home.folder import Home
 from grt.hosted.standing_orders import StandingOrders
 from grt_trust.jobs import documents
-from grt_trust.jobs.approval import Approval, Challenge
+from grt_trust.jobs.approval import Approval, Attestations, Challenge
 from support.host_operator import hosting
 from support.hosting import UNCONFINED, listening
 from support.machines import Machine
+from support.narrow_models import narrow_model
 from support.networks import oracle
 
 KEPT = Path(__file__).with_name("release_0_2")
@@ -53,9 +57,9 @@ def approve(job, host, parties, checkpoint=None):
         challenges += ["--challenge", f"{party.home.name}.challenge"]
         party.run("job", "challenge", files[0], "-o", challenges[-1])
     host.run("job", "attest", *files, *challenges, "-o", "tee.report", *resumes)
-    named = (
-        ("--checkpoint", hashlib.sha256((KEPT / checkpoint).read_bytes()).hexdigest()) if checkpoint else ()
-    )
+    named = ()
+    if checkpoint:
+        named = ("--checkpoint", hashlib.sha256((host.folder / checkpoint).read_bytes()).hexdigest())
     for party in parties:
         party.run(
             "job",
@@ -137,6 +141,55 @@ def test_a_hidden_model_and_its_adapter_are_served_from_the_kept_recording(machi
     )  # by `grt generate`
     (recording,) = host.home.glob("recordings/hosted-*.grt")
     assert recording.read_bytes() == (KEPT / recording.relative_to(host.folder)).read_bytes()
+
+
+@pytest.fixture
+def language_machines(tmp_path):
+    folder = shutil.copytree(KEPT / "language", tmp_path / "kept")
+    return [Machine(folder, name) for name in ("host", "alice", "bob")]
+
+
+def test_a_texts_receipt_and_an_adapters_hold(language_machines):
+    _, alice, bob = language_machines
+    words = ("--tokenizer", "hf")
+    (bob.folder / "answer.txt").write_bytes(
+        bob.run("job", "open", "inference.json", "results.sealed", *words).encode()
+    )
+    alice.run("job", "verify", "inference.json", "answer.receipt", "answer.txt", *words)
+    bob.run("job", "open", "training.json", "trained.sealed", "-o", "adapter")
+    for adapter in ("adapter", "expected_adapter"):
+        alice.run("job", "verify", "training.json", "adapter.receipt", adapter)
+
+
+def test_a_clusters_fine_tuning_resumes_on_one_device_to_the_same_adapter(language_machines):
+    host, alice, bob = language_machines
+    (host.folder / "recordings").rename(host.folder / "training.grt")
+    approve("training", host, (alice, bob), "job.checkpoint")
+    files = ("--model", "training.sealed", "--data", "bob.data", "--checkpoint", "job.checkpoint")
+    host.run("job", "resume", "training.json", *files, *APPROVALS, "-o", "again.sealed")
+    bob.run("job", "open", "training.json", "again.sealed", "-o", "adapter")
+    resumed, expected = (
+        load_file(bob.folder / name / "adapter_model.safetensors") for name in ("adapter", "expected_adapter")
+    )
+    assert resumed.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_allclose(resumed[name], tensor, rtol=1e-3, atol=1e-5)
+
+
+def test_a_clusters_attestations_and_approval_are_read_whole():
+    for name, kind in (("tees.report", Attestations), ("bob.approval", Approval)):
+        stored = (KEPT / "language" / name).read_bytes()
+        assert documents.decode(stored, kind).encode() == stored
+
+
+def test_a_recording_of_narrow_weights_replays_and_its_timeline_is_read(language_machines):
+    host = language_machines[0]
+    model, feeds = narrow_model("per column")
+    onnx.save(model, host.folder / "narrow.onnx")
+    (output,) = host.outputs("replay", "narrow.grt", "--model", "narrow.onnx", feeds=feeds).values()
+    np.testing.assert_allclose(output, *oracle(model, feeds).values(), rtol=1e-3, atol=1e-4)
+    digest = hashlib.sha256((host.folder / "narrow.grt").read_bytes()).hexdigest()
+    assert read_totals(host.folder / "timeline.json").recording_sha256 == digest
 
 
 def test_the_smaller_files_are_read_whole():

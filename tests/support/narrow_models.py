@@ -1,6 +1,6 @@
-"""One small model for each way in which ONNX stores narrow weights, and what the first split made of them.
+"""One small model for each way in which ONNX stores narrow weights, and what each split made of them.
 
-It needs only numpy and onnx. Run by release 0.1's Python, it prints `tests/grt/release_0_1/splits.json`.
+It needs only numpy and onnx. Run by a release's Python, it prints that release's `splits.json`.
 """
 
 import hashlib

@@ -20,6 +20,7 @@ from support.networks import OnEngine, assert_matches_oracle, assert_same_output
 from support.paths import ROOT
 
 RELEASE_0_1 = json.loads((ROOT / "tests/grt/release_0_1/splits.json").read_text())
+RELEASE_0_2 = json.loads((ROOT / "tests/grt/release_0_2/splits.json").read_text())
 WIDE = ("float32", "small")
 UNTOUCHED = (*WIDE, "table, looked up first")
 NOWHERE = "ws://127.0.0.1:1"
@@ -30,10 +31,11 @@ def first_split(model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_first_split_is_that_of_release_0_1(kind):
+def test_each_split_is_that_of_its_release(kind):
     model = Model.load(narrow_model(kind)[0])
     assert fingerprint(first_split(model)) == RELEASE_0_1[kind]
     split = model.split()
+    assert fingerprint(split) == RELEASE_0_2[kind]
     assert (fingerprint(split) == RELEASE_0_1[kind]) == (kind in UNTOUCHED)
     assert fingerprint(model.split_as(split.input_spec)) == fingerprint(split)
 
