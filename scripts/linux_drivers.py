@@ -1,4 +1,4 @@
-"""Runs `grt instrument` on drivers of a Linux tree, and prints the figures that docs/drivers.md gives.
+"""Runs `grt instrument` on drivers of a Linux tree, and prints their figures for docs/performance.md.
 
 The tree must be configured for arm64, as by `make ARCH=arm64 CROSS_COMPILE=aarch64-linux-gnu- defconfig`.
 The script builds the drivers in it. It then compiles each rewritten file with the kernel's own command, in

@@ -1,8 +1,3 @@
-import ast
-import io
-import tokenize
-from pathlib import Path
-
 import msgspec
 import numpy as np
 import pytest
@@ -10,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-import replayer
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt_trust.attestation.authority import provision
@@ -26,6 +20,7 @@ from replayer.verify import RECORDING, open_recording
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import assert_same_outputs, oracle, small_network
 from support.replaying import FEEDS, replay
+from trusted_code import python_lines
 
 
 @pytest.fixture(scope="module")
@@ -114,19 +109,5 @@ def test_operators_agree_with_machine_arithmetic(a, b):
         assert evaluate(Op(operator, Slot(0), b), {0: a}) == int(result[0]) & WORD, operator
 
 
-def code_lines(path):
-    """Lines with code on them: no blanks, comments or docstrings."""
-    text = path.read_text()
-    layout = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
-    tokens = [
-        t for t in tokenize.generate_tokens(io.StringIO(text).readline) if t.type not in layout and t.string
-    ]
-    lines = {line for token in tokens for line in range(token.start[0], token.end[0] + 1)}
-    for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            lines -= set(range(node.lineno, node.end_lineno + 1))
-    return len(lines)
-
-
 def test_the_replayer_stays_small():
-    assert 100 < sum(map(code_lines, Path(replayer.__file__).parent.rglob("*.py"))) <= 900
+    assert 100 < python_lines("replayer") <= 900
