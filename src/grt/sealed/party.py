@@ -122,7 +122,9 @@ class Party:
         return {party.name: party.key for party in (*others, self._own)}
 
     def _known_names(self) -> list[str]:
-        return [file.stem for file in sorted((self._home.folder / _KNOWN_FOLDER).glob("*.json"))]
+        """Returns the other parties' names. A copy of its own key may lie among theirs."""
+        files = sorted((self._home.folder / _KNOWN_FOLDER).glob("*.json"))
+        return [file.stem for file in files if file.stem != self.name]
 
     def _known_key(self, name: str) -> PartyKey:
         data = identity_files.read(self._home.folder, f"{_KNOWN_FOLDER}/{name}.json")

@@ -362,7 +362,8 @@ def test_a_party_that_is_removed_is_no_longer_known(world, tmp_path, monkeypatch
 
 def test_a_damaged_key_is_named_and_can_be_removed(world, tmp_path):
     party = Party(shutil.copytree(world.folder / "alice", tmp_path / "copy"))
-    (tmp_path / "copy/party/known/bob.json").write_text("junk")
+    for name in ("alice", "bob"):
+        (tmp_path / f"copy/party/known/{name}.json").write_text("junk")
     with pytest.raises(grt.InputError, match="grt party remove bob"):
         party.known()
     party.remove("bob")
