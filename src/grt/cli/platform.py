@@ -1,5 +1,6 @@
 """Defines `grt platform`, which builds a secure world, and provisions one on a board."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -52,9 +53,14 @@ def provision(output: options.Output, engine: options.Engine = None, as_json: op
 
     check_output(output)
     device = write_record(home := Home.locate(), engine, output)
-    warn_unless_endorsed(home, ["device"], "this record lacks the keys of endorsed releases", engine)
-    text = (
-        f"wrote the provisioning record of device {device.id} ({device.sku}) to {output}\n"
-        "It holds the sealing keys: put it where only the secure world can read it, and delete this copy."
-    )
+    text = f"wrote the provisioning record of device {device.id} ({device.sku}) to {output}"
+    if device.is_revoked:  # The record still gives the board the revocations, and takes its keys away.
+        print(
+            "warning: the installed grt is revoked, so this record has no sealing keys; "
+            "install a newer release, and make it again",
+            file=sys.stderr,
+        )
+    else:
+        warn_unless_endorsed(home, ["device"], "this record lacks the keys of endorsed releases", engine)
+        text += "\nIt holds sealing keys: put it where only the secure world reads it, and delete this copy."
     report(as_json, {"device": device.id, "sku": device.sku}, text)

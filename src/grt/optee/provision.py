@@ -7,7 +7,7 @@ from pathlib import Path
 
 from client_tee.protocol.provisioning import provisioning_record
 from grt import engine_build
-from grt.errors import TrustError, as_user_errors
+from grt.errors import as_user_errors
 from grt.files import whole_file
 from grt.home.folder import Home
 from grt.measuring.installation import tee_measurement
@@ -32,8 +32,6 @@ def write_record(home: Home, engine: str | None, output: Path) -> DeviceIdentity
     config = engine_build.choose(engine)
     home.endorse_if_development(tee_measurement(config.code()))
     identity, record = provision(home.folder, config)
-    if identity.is_revoked:
-        raise TrustError("the installed grt is revoked, so it gets no sealing keys; install a newer release")
     with whole_file(output) as file:
         with contextlib.suppress(io.UnsupportedOperation):  # A pipe or a device keeps its own permissions.
             os.fchmod(file.fileno(), 0o600)

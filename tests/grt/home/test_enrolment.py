@@ -215,8 +215,9 @@ def test_a_provisioning_record_is_not_said_to_hold_keys_that_it_lacks(maker, mac
     maker.run("trust", "revoke", measurement)
     maker.run("trust", "revocations", "-o", "list")
     phone.run("trust", "add", "list")
-    assert "gets no sealing keys" in phone.refusal(3, *words)
-    assert not (tmp_path / "record").exists()
+    done = phone.attempt(*words)
+    assert "has no sealing keys" in done.stderr and "holds" not in done.stdout
+    assert (tmp_path / "record").exists()
 
 
 def test_a_release_is_revoked_with_all_its_builds(maker):
