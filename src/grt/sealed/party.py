@@ -21,7 +21,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import LazyModel, Model, ModelSource
-from grt.sealed import data_file, disclosure, model_file, plaintext, step_check
+from grt.sealed import data_file, disclosure, known_parties, model_file, plaintext, step_check
 from grt.sealed.job_ledger import JobLedger
 from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import (
@@ -44,7 +44,6 @@ from grt_trust.attestation.appraisal import Claims, Occasion
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_files
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
-from grt_trust.errors import Malformed
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import Challenge, Offer, Secret
 from grt_trust.jobs.documents import VERSION, Signed
@@ -60,7 +59,6 @@ HOW_TO_ADD = (
 )
 
 _OWN_FILE = "party/own.json"
-_KNOWN_FOLDER = "party/known"
 _MAX_COUNT = (1 << 32) - 1  # of requests
 _Signed = TypeVar("_Signed", bound=Signed)
 
@@ -117,23 +115,10 @@ class Party:
 
     def known(self) -> dict[str, str]:
         """Returns the public key of each known party by name, its own among them."""
+        folder = self._home.folder
         with self._home.reporting():
-            others = [self._known_key(name) for name in self._known_names()]
+            others = [known_parties.read(folder, name) for name in known_parties.names(folder, self.name)]
         return {party.name: party.key for party in (*others, self._own)}
-
-    def _known_names(self) -> list[str]:
-        """Returns the other parties' names. A copy of its own key may lie among theirs."""
-        files = sorted((self._home.folder / _KNOWN_FOLDER).glob("*.json"))
-        return [file.stem for file in files if file.stem != self.name]
-
-    def _known_key(self, name: str) -> PartyKey:
-        data = identity_files.read(self._home.folder, f"{_KNOWN_FOLDER}/{name}.json")
-        try:
-            return documents.decode(data, PartyKey)
-        except Malformed as error:
-            raise InputError(
-                f"the key that is kept for {name}: {error}, or forget it with `grt party remove {name}`"
-            ) from None
 
     def add(self, public: bytes, replace: bool = False) -> str:
         """Trusts the key in another party's public file, and returns that party's name.
@@ -151,17 +136,17 @@ class Party:
                 raise InputError(
                     f"{other.name} is known here by another key; if that has changed, give --replace"
                 )
-            identity_store.write(self._home.folder, f"{_KNOWN_FOLDER}/{other.name}.json", other.encode())
+            known_parties.store(self._home.folder, other)
         return other.name
 
     def remove(self, name: str) -> None:
         """Forgets another party's key. Approvals and releases that name it stay in force."""
         if name == self.name:
             raise InputError(f"{name} is this home's own party, which cannot be removed; name another")
-        if name not in self._known_names():
+        if name not in known_parties.names(self._home.folder, self.name):
             raise InputError(f"no party {name[:60]!a} is known here; `grt party list` shows the known ones")
         with self._home.reporting():
-            (self._home.folder / _KNOWN_FOLDER / f"{name}.json").unlink()
+            known_parties.forget(self._home.folder, name)
 
     def seal_model(
         self,
