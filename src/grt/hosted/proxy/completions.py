@@ -45,14 +45,15 @@ class Completer:
         async def work() -> None:
             nonlocal workers
             while waiting:
-                choice = waiting.popleft()
+                choice, is_sent_alone = waiting.popleft(), workers == 1
                 try:
                     await self._answer(choice, body, reply, usage)
                 except HostBusy:  # The host may allow a user fewer requests at once than the model has slots.
-                    if workers == 1:
+                    if is_sent_alone:
                         raise
                     waiting.appendleft(choice)
-                    break
+                    if workers > 1:  # The choices that crowded this one out may have ended since.
+                        break
             workers -= 1
 
         try:
