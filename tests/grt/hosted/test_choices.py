@@ -31,6 +31,15 @@ class ScriptedCompleter(Completer):
         self.answered.append(choice.number)
 
 
+class CompleterAtABusyHost(ScriptedCompleter):
+    """Every choice waits in the host's queue, and is then turned away."""
+
+    async def _answer(self, choice, *_):
+        self.refusals += 1
+        await asyncio.sleep(0)
+        raise HostBusy("the request has waited for 600 s")
+
+
 TWO_CHOICES = bodies.parse(b'{"prompt": [1], "n": 2}', bodies.CompletionBody)
 
 
@@ -42,3 +51,9 @@ async def test_a_choice_that_the_others_crowded_out_is_sent_again_though_they_ha
 async def test_a_choice_that_is_refused_alone_fails_the_request():
     with pytest.raises(HostBusy):
         await ScriptedCompleter(refusals=2).complete(TWO_CHOICES, None)
+
+
+async def test_no_choice_queues_twice_at_a_host_that_answers_none():
+    with pytest.raises(HostBusy):
+        await (completer := CompleterAtABusyHost(refusals=0)).complete(TWO_CHOICES, None)
+    assert completer.refusals == 2

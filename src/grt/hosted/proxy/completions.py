@@ -40,20 +40,21 @@ class Completer:
         pairs = ((prompt, sampling) for prompt in prompts for sampling in samplings)
         waiting = deque(_Choice(number, *pair) for number, pair in enumerate(pairs))
         usage = TokenUsage(prompt_tokens=sum(map(len, prompts)))
-        workers = min(len(waiting), self._conversations.slots)
+        workers, answered = min(len(waiting), self._conversations.slots), 0
 
         async def work() -> None:
-            nonlocal workers
+            nonlocal workers, answered
             while waiting:
-                choice, is_sent_alone = waiting.popleft(), workers == 1
+                choice, answered_before = waiting.popleft(), answered
                 try:
                     await self._answer(choice, body, reply, usage)
+                    answered += 1
                 except HostBusy:  # The host may allow a user fewer requests at once than the model has slots.
-                    if is_sent_alone:
-                        raise
                     waiting.appendleft(choice)
-                    if workers > 1:  # The choices that crowded this one out may have ended since.
+                    if workers > 1:
                         break
+                    if answered == answered_before:  # So it was not the other choices that crowded it out.
+                        raise
             workers -= 1
 
         try:
