@@ -43,7 +43,7 @@ KEYS = {
     "cache prune": "removed bytes",
     "history export": "histories.driver histories.sku histories.stack histories.contexts",
     "platform build": "platform built",
-    "platform provision": "device sku",
+    "platform provision": "device sku revoked",
     "party list": "name known",
     "seal model": "owner model skeleton_hash hidden tokeniser",
     "seal model --train": "batch parameters trained fixed tied parted",

@@ -63,4 +63,4 @@ def provision(output: options.Output, engine: options.Engine = None, as_json: op
     else:
         warn_unless_endorsed(home, ["device"], "this record lacks the keys of endorsed releases", engine)
         text += "\nIt holds sealing keys: put it where only the secure world reads it, and delete this copy."
-    report(as_json, {"device": device.id, "sku": device.sku}, text)
+    report(as_json, {"device": device.id, "sku": device.sku, "revoked": device.is_revoked}, text)

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 
+import msgspec
 import numpy as np
 import pytest
 from cryptography import x509
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from client_tee.protocol.provisioning import ProvisioningRecord
 from grt_trust import identity_store
 from grt_trust.attestation.enrolment import read_requests
 from grt_trust.errors import Malformed, Refused
@@ -207,7 +209,12 @@ def test_an_earlier_answer_does_not_undo_a_renewal(maker, machine, tmp_path):
 def test_a_provisioning_record_is_not_said_to_hold_keys_that_it_lacks(maker, machine, tmp_path):
     phone = machine("phone").enrol(maker)
     words = ("platform", "provision", "-o", "record")
-    assert phone.attempt(*words).stderr == "" and (tmp_path / "record").exists()
+
+    def written():
+        return msgspec.msgpack.decode((tmp_path / "record").read_bytes(), type=ProvisioningRecord)
+
+    assert phone.attempt(*words).stderr == "" and len(written().sealing_secret) == 32
+    assert phone.report(*words)["revoked"] is False
     measurement = phone.report("attest")["measurement"]
     (phone.home / identity_store.update_certificate(measurement)).unlink()
     assert "lacks the keys of endorsed releases" in phone.attempt(*words).stderr
@@ -217,7 +224,9 @@ def test_a_provisioning_record_is_not_said_to_hold_keys_that_it_lacks(maker, mac
     phone.run("trust", "add", "list")
     done = phone.attempt(*words)
     assert "has no sealing keys" in done.stderr and "holds" not in done.stdout
-    assert (tmp_path / "record").exists()
+    assert phone.report(*words)["revoked"] is True
+    assert written().sealing_secret == written().generation_key == b""
+    assert [root.revoked_measurements.hex() for root in written().roots] == [measurement]
 
 
 def test_a_release_is_revoked_with_all_its_builds(maker):
